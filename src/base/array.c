@@ -1,0 +1,21 @@
+#include "base/array.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+
+iso_status iso_grow(void *items, size_t *capacity, size_t needed, size_t item_size)
+{
+    if (needed <= *capacity)
+        return ISO_OK;
+    const size_t count = ISO_MAX(needed, 2 * *capacity + 8);
+    void *old;
+    memcpy(&old, items, sizeof old);
+    void *grown = reallocarray(old, count, item_size);
+    if (!grown)
+        return iso_no_memory();
+    memcpy(items, &grown, sizeof grown);
+    *capacity = count;
+    return ISO_OK;
+}
