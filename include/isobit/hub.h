@@ -1,0 +1,28 @@
+/* Finding a model or an adapter: in a folder, in the Hugging Face cache, or on the hub. */
+#ifndef ISOBIT_HUB_H
+#define ISOBIT_HUB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "isobit/status.h"
+
+/* Called while a file downloads, last with `done` equal to `total`. Returning false stops the download. */
+typedef bool iso_download_progress(void *context, const char *file, uint64_t done, uint64_t total);
+
+typedef struct {
+    bool skip_weights; /* fetch only the config, tokenizer and templates */
+    iso_download_progress *progress;
+    void *context;
+} iso_hub_options;
+
+typedef struct {
+    char folder[4096];
+    char commit[41]; /* empty for a local folder */
+} iso_location;
+
+/* `name` is a folder, or "owner/model" with an optional "@branch", "@tag" or "@commit". What is already in
+ * the cache is used without asking the hub. `options` may be NULL. */
+ISO_API iso_status iso_hub_resolve(const char *name, const iso_hub_options *options, iso_location *location);
+
+#endif

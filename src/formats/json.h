@@ -1,0 +1,36 @@
+/* JSON as Python writes it, read with Jansson.
+ *
+ * A leading byte-order mark is skipped, and strings may hold \u0000. Jansson has no value for three things
+ * that model files contain: an integer past 64 bits becomes a real, Infinity becomes the largest real, and
+ * NaN becomes null. Results are the caller's to json_decref(). */
+#ifndef ISO_FORMATS_JSON_H
+#define ISO_FORMATS_JSON_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "isobit/status.h"
+
+/* Parses any one value. Errors name `where`, and count lines from `first_line`. */
+iso_status iso_json_parse(const char *text, size_t length, const char *where, size_t first_line,
+                          json_t **value);
+
+/* Reads a file that holds an object. */
+iso_status iso_json_load(const char *path, json_t **object);
+
+/* The same for a file in a folder, except that an absent file gives NULL, which json_object_get() accepts. */
+iso_status iso_json_load_optional(const char *folder, const char *name, json_t **object);
+
+/* Writes atomically, indented, with each real in the fewest digits that read back as the same value. */
+iso_status iso_json_save(const char *path, const json_t *value);
+
+/* A member, or NULL if it is absent or null. */
+json_t *iso_json_get(const json_t *object, const char *key);
+
+/* A member that is a string, or else `fallback`. */
+const char *iso_json_string(const json_t *object, const char *key, const char *fallback);
+
+/* A member that is true or false, or else `fallback`. */
+bool iso_json_flag(const json_t *object, const char *key, bool fallback);
+
+#endif
