@@ -1,0 +1,50 @@
+/* Where and how work runs. Nothing here changes a bit of any result. */
+#ifndef ISOBIT_RUNTIME_H
+#define ISOBIT_RUNTIME_H
+
+#include "isobit/status.h"
+
+typedef enum { ISO_DEVICE_AUTO, ISO_DEVICE_CPU, ISO_DEVICE_CUDA } iso_device;
+
+typedef enum { ISO_ISA_AUTO, ISO_ISA_REFERENCE, ISO_ISA_AVX2, ISO_ISA_AVX512 } iso_isa;
+
+typedef enum {
+    ISO_DISPATCH_SINGLE,    /* the whole plan at once */
+    ISO_DISPATCH_SEPARATE,  /* op by op, with timings */
+    ISO_DISPATCH_REFERENCE, /* unfused, on the reference kernels */
+    ISO_DISPATCH_COMPARE,   /* both; ISO_MISMATCH names the first op whose bits differ */
+} iso_dispatch;
+
+/* All zeros are the defaults. Naming an `isa` makes ISO_DEVICE_AUTO mean the CPU. */
+typedef struct {
+    iso_device device;
+    int device_index;
+    iso_isa isa;
+    int threads; /* 0: every core that the process may use */
+    iso_dispatch dispatch;
+} iso_runtime_options;
+
+typedef struct iso_runtime iso_runtime;
+
+/* One thread at a time may use a runtime and the things made on it. Close those first. */
+ISO_API iso_status iso_runtime_open(const iso_runtime_options *options, iso_runtime **runtime);
+ISO_API void iso_runtime_close(iso_runtime *runtime);
+
+/* Such as "cpu, avx512, 8 threads". */
+ISO_API const char *iso_runtime_describe(const iso_runtime *runtime);
+
+/* What ISO_DISPATCH_SEPARATE has measured so far, by kernel and shape. */
+typedef struct {
+    char name[96];
+    long calls;
+    double seconds;
+} iso_timing;
+
+ISO_API int iso_runtime_timings(const iso_runtime *runtime, const iso_timing **timings);
+
+ISO_API const char *iso_version(void);
+
+/* Names the definition of every op's bits. Equal versions give equal results. */
+ISO_API int iso_arithmetic_version(void);
+
+#endif

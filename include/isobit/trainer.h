@@ -1,0 +1,64 @@
+/* Training, one optimizer step at a time. */
+#ifndef ISOBIT_TRAINER_H
+#define ISOBIT_TRAINER_H
+
+#include "isobit/model.h"
+
+/* One document. Its first token is never a target. */
+typedef struct {
+    const int32_t *ids;
+    const uint8_t *targets; /* nonzero where a token carries loss; NULL for all */
+    int length;
+} iso_document;
+
+typedef enum { ISO_MOMENTS_F32, ISO_MOMENTS_BF16_M, ISO_MOMENTS_BF16 } iso_moments;
+
+typedef struct {
+    /* These are part of the recipe. */
+    int seq_len;    /* the longest document; rounded up to 128, it is a bin's capacity */
+    int batch_size; /* the most documents in a step */
+    int groups;     /* 0: 8 */
+    uint64_t seed;
+    double beta1, beta2, epsilon, weight_decay;
+    double max_grad_norm; /* 0: no clipping */
+    iso_moments moments;
+
+    /* These change no bit. */
+    int micro_batch; /* bins in one pass, at most; 0: chosen for the device. Shrinks to fit memory. */
+    bool recompute; /* keep only each layer's input for the backward pass; also chosen if nothing else fits */
+    bool keep_gradients; /* for ISO_STATE_GRADIENTS */
+} iso_trainer_options;
+
+typedef struct {
+    double loss;     /* mean over the step's targets */
+    float grad_norm; /* before clipping */
+    int64_t tokens, targets;
+    /* One for each target, in order. Valid until the next step. */
+    const float *logprobs;
+    /* SHA-256 in hex of the log-probs and of the squared norms of all gradients, chunk by chunk. */
+    char digest[65];
+} iso_step_result;
+
+typedef struct iso_trainer iso_trainer;
+
+/* Fails with ISO_NO_MEMORY, before it loads any weight, if the run cannot fit. */
+ISO_API iso_status iso_trainer_open(iso_model *model, const iso_trainer_options *options,
+                                    iso_trainer **trainer);
+ISO_API void iso_trainer_close(iso_trainer *trainer);
+
+/* Applies update number `step`, counted from 1. On ISO_DIVERGED, weights and moments are unchanged. */
+ISO_API iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents, int count,
+                                    int64_t step, double learning_rate, iso_step_result *result);
+
+/* The forward pass alone: `loss`, the counts and `logprobs` of up to batch_size documents. */
+ISO_API iso_status iso_trainer_evaluate(iso_trainer *trainer, const iso_document *documents, int count,
+                                        iso_step_result *result);
+
+/* Each is one safetensors file under the trained tensors' usual names, with nothing rounded.
+ * The first three and the step's number are all that a run needs to go on. */
+typedef enum { ISO_STATE_WEIGHTS, ISO_STATE_MOMENT1, ISO_STATE_MOMENT2, ISO_STATE_GRADIENTS } iso_state;
+
+ISO_API iso_status iso_trainer_save(iso_trainer *trainer, iso_state state, const char *path, char sha256[65]);
+ISO_API iso_status iso_trainer_load(iso_trainer *trainer, iso_state state, const char *path);
+
+#endif
