@@ -19,3 +19,16 @@ iso_status iso_grow(void *items, size_t *capacity, size_t needed, size_t item_si
     *capacity = count;
     return ISO_OK;
 }
+
+iso_status iso_append_items(void *items, size_t *count, size_t *capacity, const void *source, size_t extra,
+                            size_t item_size)
+{
+    if (!extra)
+        return ISO_OK;
+    ISO_TRY(iso_grow(items, capacity, *count + extra, item_size));
+    char *start;
+    memcpy(&start, items, sizeof start);
+    memcpy(start + *count * item_size, source, extra * item_size);
+    *count += extra;
+    return ISO_OK;
+}

@@ -245,7 +245,8 @@ iso_status iso_output_commit(iso_output *output, char sha256[ISO_SHA256_HEX])
 {
     FILE *file = output->file;
     iso_status status = sha256 ? digest_end(output->digest, sha256) : ISO_OK;
-    if (!status && (fflush(file) || ferror(file) || fsync(fileno(file)) || rename(output->temporary, output->path)))
+    if (!status &&
+        (fflush(file) || ferror(file) || fsync(fileno(file)) || rename(output->temporary, output->path)))
         status = system_failure("write", output->path);
     if (!status) {
         fclose(file);

@@ -35,7 +35,8 @@ typedef struct {
     iso_status *status;
 } reader;
 
-#define REFUSE(from, code, ...) (*(from).status = *(from).status ? *(from).status : iso_fail(code, __VA_ARGS__))
+#define REFUSE(from, code, ...) \
+    (*(from).status = *(from).status ? *(from).status : iso_fail(code, __VA_ARGS__))
 
 static int whole(reader from, const char *key, int fallback, int least, int most)
 {
@@ -92,11 +93,13 @@ static void refuse_other_maths(reader from, const family *kind)
 {
     const char *activation = word(from, "hidden_act", "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        REFUSE(from, ISO_UNSUPPORTED, "\"hidden_act\" is \"%s\", but only \"silu\" is implemented", activation);
+        REFUSE(from, ISO_UNSUPPORTED, "\"hidden_act\" is \"%s\", but only \"silu\" is implemented",
+               activation);
     if (real(from, "attention_dropout", 0) != 0)
         REFUSE(from, ISO_UNSUPPORTED, "\"attention_dropout\" is not implemented; set it to 0 to go without");
     if (iso_json_get(from.object, "quantization_config"))
-        REFUSE(from, ISO_UNSUPPORTED, "\"quantization_config\" is not implemented; use the unquantized model");
+        REFUSE(from, ISO_UNSUPPORTED,
+               "\"quantization_config\" is not implemented; use the unquantized model");
     if (flag(from, "rope_interleaved", false))
         REFUSE(from, ISO_UNSUPPORTED, "\"rope_interleaved\" is not implemented");
     if (!flag(from, "is_causal", true))
@@ -104,9 +107,10 @@ static void refuse_other_maths(reader from, const family *kind)
     if (json_object_size(json_object_get(from.object, "per_layer_config")))
         REFUSE(from, ISO_UNSUPPORTED, "\"per_layer_config\" is not implemented");
     if (iso_json_get(json_object_get(from.object, "auto_map"), "AutoModelForCausalLM"))
-        REFUSE(from, ISO_UNSUPPORTED, "\"auto_map\" names model code of its own; remove it if this is plain %s",
-               kind->name);
-    const char *architecture = json_string_value(json_array_get(json_object_get(from.object, "architectures"), 0));
+        REFUSE(from, ISO_UNSUPPORTED,
+               "\"auto_map\" names model code of its own; remove it if this is plain %s", kind->name);
+    const char *architecture =
+        json_string_value(json_array_get(json_object_get(from.object, "architectures"), 0));
     /* Early conversions spell it LLaMAForCausalLM. */
     if (architecture && strcasecmp(architecture, kind->architecture) != 0)
         REFUSE(from, ISO_UNSUPPORTED, "the architecture is %s, but of this family only %s is implemented",
@@ -123,10 +127,11 @@ static void read_sizes(reader from, const family *kind, iso_model_config *config
     config->max_positions = whole(from, "max_position_embeddings", kind->max_positions, 1, INT_MAX);
     const int kv_heads = unless_null(from, "num_key_value_heads", kind->kv_heads);
     config->kv_heads = whole(from, "num_key_value_heads", kv_heads ? kv_heads : config->heads, 1, MAX_SIZE);
-    config->head_size =
-        whole(from, "head_dim", kind->head_size ? kind->head_size : config->width / config->heads, 1, MAX_SIZE);
+    config->head_size = whole(from, "head_dim",
+                              kind->head_size ? kind->head_size : config->width / config->heads, 1, MAX_SIZE);
     if (config->heads % config->kv_heads)
-        REFUSE(from, ISO_INVALID, "\"num_attention_heads\" (%d) is not a multiple of \"num_key_value_heads\" (%d)",
+        REFUSE(from, ISO_INVALID,
+               "\"num_attention_heads\" (%d) is not a multiple of \"num_key_value_heads\" (%d)",
                config->heads, config->kv_heads);
     if (!config->head_size || config->head_size % 2 || config->head_size > ISO_MAX_HEAD_SIZE)
         REFUSE(from, ISO_UNSUPPORTED, "the head size (\"head_dim\") is %d, but must be even and from 2 to %d",
@@ -141,7 +146,8 @@ static void read_layer_types(reader from, const json_t *types, int window, iso_m
         const char *type = json_string_value(json_array_get(types, layer));
         const bool slides = type && strcmp(type, "sliding_attention") == 0;
         if (!slides && (!type || strcmp(type, "full_attention") != 0))
-            REFUSE(from, ISO_UNSUPPORTED, "\"layer_types\" has \"%s\", which is not implemented", type ? type : "");
+            REFUSE(from, ISO_UNSUPPORTED, "\"layer_types\" has \"%s\", which is not implemented",
+                   type ? type : "");
         if (slides && !window)
             REFUSE(from, ISO_INVALID, "\"layer_types\" has \"sliding_attention\", but no window is in use");
         config->window[layer] = slides ? window : 0;
@@ -153,13 +159,15 @@ static void read_windows(reader from, const family *kind, iso_model_config *conf
     const bool by_layer = kind->windows == LAYER_WINDOWS;
     int window = 0;
     if (by_layer ? flag(from, "use_sliding_window", false) : kind->windows == ONE_WINDOW)
-        window = whole(from, "sliding_window", unless_null(from, "sliding_window", DEFAULT_WINDOW), 1, INT_MAX);
+        window =
+            whole(from, "sliding_window", unless_null(from, "sliding_window", DEFAULT_WINDOW), 1, INT_MAX);
     const json_t *types = iso_json_get(from.object, "layer_types");
     if (types) {
         read_layer_types(from, types, window, config);
         return;
     }
-    for (int layer = by_layer ? whole(from, "max_window_layers", 28, 0, INT_MAX) : 0; layer < config->layers; layer++)
+    for (int layer = by_layer ? whole(from, "max_window_layers", 28, 0, INT_MAX) : 0; layer < config->layers;
+         layer++)
         config->window[layer] = window;
 }
 
@@ -183,30 +191,35 @@ static void read_yarn(reader from, int max_positions, iso_rope_config *rope)
 static reader rope_settings(reader top)
 {
     const json_t *old = iso_json_get(top.object, "rope_scaling");
-    const char *key = old && (!json_is_object(old) || json_object_size(old)) ? "rope_scaling" : "rope_parameters";
+    const char *key =
+        old && (!json_is_object(old) || json_object_size(old)) ? "rope_scaling" : "rope_parameters";
     const reader settings = {iso_json_get(top.object, key), top.status};
     if (settings.object && !json_is_object(settings.object))
         REFUSE(top, ISO_INVALID, "\"%s\" must be an object", key);
     const char *name;
     json_t *value;
-    json_object_foreach(settings.object, name, value) {
+    json_object_foreach (settings.object, name, value) {
         if (json_is_object(value))
-            REFUSE(top, ISO_UNSUPPORTED, "\"%s\" differs by layer type (\"%s\"), which is not implemented", key, name);
+            REFUSE(top, ISO_UNSUPPORTED, "\"%s\" differs by layer type (\"%s\"), which is not implemented",
+                   key, name);
     }
     return settings;
 }
 
 static void read_rope(reader top, int max_positions, iso_rope_config *rope)
 {
-    static const char *const kinds[] = {[ISO_ROPE_DEFAULT] = "default", [ISO_ROPE_LINEAR] = "linear",
-                                        [ISO_ROPE_LLAMA3] = "llama3", [ISO_ROPE_YARN] = "yarn"};
+    static const char *const kinds[] = {[ISO_ROPE_DEFAULT] = "default",
+                                        [ISO_ROPE_LINEAR] = "linear",
+                                        [ISO_ROPE_LLAMA3] = "llama3",
+                                        [ISO_ROPE_YARN] = "yarn"};
     const reader from = rope_settings(top);
     const char *name = word(from, "rope_type", word(from, "type", "default"));
     size_t kind = 0;
     while (kind < ISO_COUNT(kinds) && strcmp(kinds[kind], name) != 0)
         kind++;
     if (kind == ISO_COUNT(kinds)) {
-        REFUSE(from, ISO_UNSUPPORTED, "RoPE scaling \"%s\" is not implemented; linear, llama3 and yarn are", name);
+        REFUSE(from, ISO_UNSUPPORTED, "RoPE scaling \"%s\" is not implemented; linear, llama3 and yarn are",
+               name);
         return;
     }
     if (real(from, "partial_rotary_factor", real(top, "partial_rotary_factor", 1)) != 1)
@@ -215,7 +228,8 @@ static void read_rope(reader top, int max_positions, iso_rope_config *rope)
     const reader newer = {iso_json_get(top.object, "rope_parameters"), top.status};
     const double theta = real(from, "rope_theta", real(top, "rope_theta", 10000));
     if (real(newer, "rope_theta", theta) != theta)
-        REFUSE(from, ISO_INVALID, "\"rope_scaling\" hides the \"rope_theta\" of \"rope_parameters\"; keep one of them");
+        REFUSE(from, ISO_INVALID,
+               "\"rope_scaling\" hides the \"rope_theta\" of \"rope_parameters\"; keep one of them");
     if (theta <= 1)
         REFUSE(from, ISO_INVALID, "\"rope_theta\" must be above 1");
     const char *const original = "original_max_position_embeddings";
@@ -223,7 +237,8 @@ static void read_rope(reader top, int max_positions, iso_rope_config *rope)
         .kind = (iso_rope_kind)kind,
         .theta = theta,
         .factor = kind == ISO_ROPE_LINEAR || kind == ISO_ROPE_LLAMA3 ? positive(from, "factor", 0) : 1,
-        .original_positions = whole(top, original, whole(from, original, max_positions, 1, INT_MAX), 1, INT_MAX),
+        .original_positions =
+            whole(top, original, whole(from, original, max_positions, 1, INT_MAX), 1, INT_MAX),
     };
     if (kind == ISO_ROPE_YARN)
         read_yarn(from, max_positions, rope);

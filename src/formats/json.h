@@ -21,7 +21,7 @@ iso_status iso_json_load(const char *path, json_t **object);
 /* The same for a file in a folder, except that an absent file gives NULL, which json_object_get() accepts. */
 iso_status iso_json_load_optional(const char *folder, const char *name, json_t **object);
 
-/* Writes atomically, indented, with each real in the fewest digits that read back as the same value. */
+/* Writes atomically, indented, with reals that read back as the same values. */
 iso_status iso_json_save(const char *path, const json_t *value);
 
 /* A member, or NULL if it is absent or null. */
@@ -32,5 +32,8 @@ const char *iso_json_string(const json_t *object, const char *key, const char *f
 
 /* A member that is true or false, or else `fallback`. */
 bool iso_json_flag(const json_t *object, const char *key, bool fallback);
+
+/* What follows the string that opens at `quote`, or NULL if it does not close before `end`. */
+const char *iso_json_skip_string(const char *quote, const char *end);
 
 #endif

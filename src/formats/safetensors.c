@@ -18,9 +18,21 @@ static const struct {
     const char *name;
     size_t size;
 } types[] = {
-    [ISO_STORED_F32] = {"F32", 4}, [ISO_STORED_F16] = {"F16", 2}, [ISO_STORED_BF16] = {"BF16", 2},
-    {"F64", 8}, {"I64", 8}, {"U64", 8}, {"I32", 4}, {"U32", 4}, {"I16", 2}, {"U16", 2}, {"I8", 1}, {"U8", 1},
-    {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1},
+    [ISO_STORED_F32] = {"F32", 4},
+    [ISO_STORED_F16] = {"F16", 2},
+    [ISO_STORED_BF16] = {"BF16", 2},
+    {"F64", 8},
+    {"I64", 8},
+    {"U64", 8},
+    {"I32", 4},
+    {"U32", 4},
+    {"I16", 2},
+    {"U16", 2},
+    {"I8", 1},
+    {"U8", 1},
+    {"BOOL", 1},
+    {"F8_E4M3", 1},
+    {"F8_E5M2", 1},
 };
 
 typedef struct {
@@ -65,7 +77,8 @@ static bool read_shape(const json_t *shape, iso_stored_tensor *tensor)
     return true;
 }
 
-static iso_status read_entry(const json_t *entry, const char *body, size_t body_size, iso_stored_tensor *tensor)
+static iso_status read_entry(const json_t *entry, const char *body, size_t body_size,
+                             iso_stored_tensor *tensor)
 {
     tensor->type_name = iso_json_string(entry, "dtype", "");
     size_t type = 0;
@@ -122,7 +135,8 @@ static iso_status read_header(shard *file, const char **body)
     const size_t size = file->mapping.size;
     uint64_t length = 0;
     if (size >= sizeof lfs_pointer && memcmp(data, lfs_pointer, sizeof lfs_pointer - 1) == 0)
-        return iso_fail(ISO_INVALID, "%s: is a Git LFS pointer, not the weights; run `git lfs pull`", file->path);
+        return iso_fail(ISO_INVALID, "%s: is a Git LFS pointer, not the weights; run `git lfs pull`",
+                        file->path);
     if (size >= sizeof length)
         memcpy(&length, data, sizeof length);
     if (length > MAX_HEADER_SIZE || (size > sizeof length && data[sizeof length] != '{'))
@@ -146,7 +160,7 @@ static iso_status add_file(iso_safetensors *set, const char *path)
     ISO_TRY(iso_reserve(&set->tensors, json_object_size(file->header) + 1));
     const size_t first = set->tensors.count, body_size = file->mapping.data + file->mapping.size - body;
     json_t *entry;
-    json_object_foreach(file->header, name, entry) {
+    json_object_foreach (file->header, name, entry) {
         if (strcmp(name, "__metadata__") == 0)
             continue;
         iso_stored_tensor *tensor = &set->tensors.items[set->tensors.count++];
@@ -165,7 +179,8 @@ static iso_status sort_names(iso_safetensors *set)
         qsort(tensors, set->tensors.count, sizeof *tensors, by_name);
     for (size_t i = 1; tensors && i < set->tensors.count; i++)
         if (by_name(&tensors[i - 1], &tensors[i]) == 0)
-            return iso_fail(ISO_INVALID, "tensor \"%s\" is in both %s and %s; the shards are of different saves",
+            return iso_fail(ISO_INVALID,
+                            "tensor \"%s\" is in both %s and %s; the shards are of different saves",
                             tensors[i].name, tensors[i - 1].path, tensors[i].path);
     return ISO_OK;
 }
@@ -179,7 +194,7 @@ iso_status iso_shard_names(const json_t *index, const char *where, iso_names *na
 {
     json_t *map = json_object_get(index, "weight_map"), *value;
     const char *tensor;
-    json_object_foreach(map, tensor, value) {
+    json_object_foreach (map, tensor, value) {
         const char *name = json_string_value(value);
         if (!name || !iso_is_plain_name(name))
             return iso_fail(ISO_INVALID, "%s: the shard of \"%s\" must be a file name, with no folder", where,
@@ -197,7 +212,8 @@ iso_status iso_shard_names(const json_t *index, const char *where, iso_names *na
     return ISO_OK;
 }
 
-static iso_status add_shards(iso_safetensors *set, const char *where, const json_t *index, const iso_names *names)
+static iso_status add_shards(iso_safetensors *set, const char *where, const json_t *index,
+                             const iso_names *names)
 {
     char path[PATH_MAX];
     for (size_t i = 0; i < names->count; i++) {
@@ -210,7 +226,7 @@ static iso_status add_shards(iso_safetensors *set, const char *where, const json
     ISO_TRY(sort_names(set));
     const char *name;
     json_t *file;
-    json_object_foreach(json_object_get(index, "weight_map"), name, file) {
+    json_object_foreach (json_object_get(index, "weight_map"), name, file) {
         const iso_stored_tensor *tensor = iso_safetensors_find(set, name);
         ISO_TRY(iso_path_join(path, set->path, json_string_value(file)));
         if (!tensor || strcmp(tensor->path, path) != 0)
@@ -291,7 +307,8 @@ const iso_stored_tensor *iso_safetensors_at(const iso_safetensors *set, size_t i
 const iso_stored_tensor *iso_safetensors_find(const iso_safetensors *set, const char *name)
 {
     const iso_stored_tensor key = {.name = name};
-    return set->tensors.items ? bsearch(&key, set->tensors.items, set->tensors.count, sizeof key, by_name) : NULL;
+    return set->tensors.items ? bsearch(&key, set->tensors.items, set->tensors.count, sizeof key, by_name)
+                              : NULL;
 }
 
 typedef struct {
@@ -302,7 +319,8 @@ static shape_text describe(int rank, const int64_t *shape)
 {
     shape_text result = {""};
     for (int axis = 0, used = 0; axis < rank; axis++)
-        used += snprintf(result.text + used, sizeof result.text - used, "%s%" PRId64, axis ? ", " : "", shape[axis]);
+        used += snprintf(result.text + used, sizeof result.text - used, "%s%" PRId64, axis ? ", " : "",
+                         shape[axis]);
     return result;
 }
 
@@ -311,8 +329,8 @@ iso_status iso_safetensors_require(const iso_safetensors *set, const char *name,
 {
     const iso_stored_tensor *found = iso_safetensors_find(set, name);
     if (!found)
-        return iso_fail(ISO_INVALID, "%s: has no tensor \"%s\"; the weights do not match the config", set->path,
-                        name);
+        return iso_fail(ISO_INVALID, "%s: has no tensor \"%s\"; the weights do not match the config",
+                        set->path, name);
     if (found->type == ISO_STORED_OTHER)
         return iso_fail(ISO_UNSUPPORTED, "%s: tensor \"%s\" is %s; only F32, F16 and BF16 weights are read",
                         found->path, name, found->type_name);

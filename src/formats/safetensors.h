@@ -4,7 +4,9 @@
 
 #include <stdint.h>
 
+#include "base/array.h"
 #include "base/file.h"
+#include "formats/json.h"
 
 /* ISO_STORED_OTHER is any other type of the format. It can be listed, but its values cannot be read. */
 typedef enum { ISO_STORED_F32, ISO_STORED_F16, ISO_STORED_BF16, ISO_STORED_OTHER } iso_stored_type;
@@ -23,7 +25,8 @@ typedef struct {
     size_t count, size;    /* in values and in bytes */
 } iso_stored_tensor;
 
-/* Bytes in one value of a type other than ISO_STORED_OTHER. */
+/* The spelling, and the bytes in one value, of a type other than ISO_STORED_OTHER. */
+const char *iso_stored_name(iso_stored_type type);
 size_t iso_stored_size(iso_stored_type type);
 
 /* ---- Reading. Everything that these calls return lasts until the set is closed. ---- */
@@ -40,6 +43,11 @@ void iso_safetensors_close(iso_safetensors *set);
 
 /* Whether a model folder has weights, whole or sharded. */
 bool iso_has_weights(const char *folder);
+
+typedef ISO_ARRAY(const char *) iso_names;
+
+/* Lists an index's shards into empty `names`, in order and once each. The strings belong to `index`. */
+iso_status iso_shard_names(const json_t *index, const char *where, iso_names *names);
 
 /* Tensors are in order of name. */
 size_t iso_safetensors_count(const iso_safetensors *set);

@@ -36,7 +36,8 @@ static iso_status declare_all(json_t *header, const iso_stored_tensor *tensors, 
                               const char *const *metadata, size_t *size)
 {
     for (; metadata && *metadata; metadata += 2)
-        if (json_object_set_new(json_object_get(header, "__metadata__"), metadata[0], json_string(metadata[1])))
+        if (json_object_set_new(json_object_get(header, "__metadata__"), metadata[0],
+                                json_string(metadata[1])))
             return iso_fail(ISO_INVALID, "the metadata \"%s\" is not UTF-8 text", metadata[0]);
     for (size_t i = 0; i < count; i++)
         ISO_TRY(declare_tensor(header, &tensors[i], size));
@@ -59,7 +60,8 @@ iso_status iso_safetensors_create(const char *path, const iso_stored_tensor *ten
 {
     iso_safetensors_writer *made = calloc(1, sizeof *made);
     json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
-    iso_status status = made && header ? declare_all(header, tensors, count, metadata, &made->declared) : iso_no_memory();
+    iso_status status =
+        made && header ? declare_all(header, tensors, count, metadata, &made->declared) : iso_no_memory();
     char *text = json_dumps(header, JSON_COMPACT);
     if (!status)
         status = text ? iso_output_open(path, &made->output) : iso_no_memory();

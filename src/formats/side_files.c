@@ -5,9 +5,18 @@
 #include "formats/json.h"
 
 const char *const iso_side_files[] = {
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json",
-    "tokenizer.model", "vocab.json", "merges.txt", NULL,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    NULL,
 };
 
 iso_status iso_copy_tokenizer_files(const char *from, const char *to)
@@ -29,8 +38,8 @@ static iso_status save_config(json_t *config, const char *to, iso_stored_type sa
     json_object_del(config, "quantization_config");
     json_object_del(config, "_name_or_path");
     /* transformers 5 reads "dtype", and earlier versions "torch_dtype". */
-    if (json_object_update_new(config, json_pack("{ss ss sb}", "dtype", names[saved], "torch_dtype", names[saved],
-                                                 "tie_word_embeddings", tied)))
+    if (json_object_update_new(config, json_pack("{ss ss sb}", "dtype", names[saved], "torch_dtype",
+                                                 names[saved], "tie_word_embeddings", tied)))
         return iso_no_memory();
     char path[PATH_MAX];
     ISO_TRY(iso_path_join(path, to, "config.json"));
