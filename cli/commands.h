@@ -1,0 +1,9 @@
+/* The commands. Each takes its own name in `argv[0]` and returns the exit code. */
+#ifndef CLI_COMMANDS_H
+#define CLI_COMMANDS_H
+
+typedef int cli_command(int argc, const char **argv);
+
+/* Declare each as `cli_command cli_name;` and give it a row in main.c. */
+
+#endif

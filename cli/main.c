@@ -1,0 +1,51 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "commands.h"
+#include "output.h"
+
+static const struct {
+    const char *name;
+    cli_command *run;
+    const char *summary;
+} COMMANDS[] = {
+    {0},
+};
+
+static void print_help(FILE *stream)
+{
+    fputs("Usage: isobit COMMAND [OPTION...]\n\n"
+          "Trains and runs Llama-family models, with the same bits on every machine.\n\n",
+          stream);
+    for (int i = 0; COMMANDS[i].name; i++)
+        fprintf(stream, "  %-10s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
+    fputs("\nisobit COMMAND --help lists a command's options; isobit --version shows the version.\n", stream);
+}
+
+static int run(int argc, const char **argv)
+{
+    if (argc < 1) {
+        print_help(stderr);
+        return CLI_EXIT_USAGE;
+    }
+    const char *name = argv[0];
+    if (strcmp(name, "help") == 0 && argc > 1)
+        return run(2, (const char *[]){argv[1], "--help", NULL});
+    if (strcmp(name, "help") == 0 || strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+        print_help(stdout);
+        return 0;
+    }
+    if (strcmp(name, "--version") == 0) {
+        printf("isobit %s\n", ISOBIT_VERSION);
+        return 0;
+    }
+    for (int i = 0; COMMANDS[i].name; i++)
+        if (strcmp(name, COMMANDS[i].name) == 0)
+            return COMMANDS[i].run(argc, argv);
+    return cli_usage_error("there is no command \"%s\"; isobit --help lists them", name);
+}
+
+int main(int argc, const char **argv)
+{
+    return cli_finish_output(run(argc - 1, argv + 1));
+}

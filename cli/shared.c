@@ -1,0 +1,92 @@
+#include "shared.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "output.h"
+
+static bool show_download(void *context, const char *file, uint64_t done, uint64_t total)
+{
+    (void)context;
+    static const char BAR[] = "########################";
+    const int width = sizeof BAR - 1;
+    const double share = done < total ? (double)done / (double)total : total != 0;
+    cli_progress("downloading %s [%-*.*s] %.1f of %.1f MB", file, width, (int)(share * width), BAR,
+                 (double)done / 1e6, (double)total / 1e6);
+    if (done == total)
+        cli_progress_done();
+    return true;
+}
+
+int cli_resolve(const char *name, bool skip_weights, iso_location *location)
+{
+    const iso_hub_options options = {.skip_weights = skip_weights, .progress = show_download};
+    return cli_check(iso_hub_resolve(name, &options, location));
+}
+
+int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options)
+{
+    const char *device = shared->device ? shared->device : "auto";
+    uint64_t index = 0;
+    *options = shared->runtime;
+    if (strcasecmp(device, "auto") == 0)
+        options->device = ISO_DEVICE_AUTO;
+    else if (strcasecmp(device, "cpu") == 0)
+        options->device = ISO_DEVICE_CPU;
+    else if (strcasecmp(device, "cuda") == 0 || (strncasecmp(device, "cuda:", 5) == 0 &&
+                                                 cli_parse_digits(device + 5, &index) && index <= INT_MAX))
+        options->device = ISO_DEVICE_CUDA;
+    else
+        return cli_usage_error("--device takes auto, cpu, cuda or cuda:N, not \"%s\"", device);
+    options->device_index = (int)index;
+    return 0;
+}
+
+int cli_open_runtime(const cli_shared *shared, iso_runtime **runtime)
+{
+    iso_runtime_options options;
+    CLI_TRY(cli_runtime_options(shared, &options));
+    return cli_check(iso_runtime_open(&options, runtime));
+}
+
+static int slowest_first(const void *left, const void *right)
+{
+    const double a = ((const iso_timing *)left)->seconds, b = ((const iso_timing *)right)->seconds;
+    return (a < b) - (a > b);
+}
+
+static void print_timings(const iso_runtime *runtime)
+{
+    const iso_timing *timings;
+    const int count = iso_runtime_timings(runtime, &timings);
+    iso_timing *sorted = count > 0 ? malloc(count * sizeof *sorted) : NULL;
+    if (!sorted)
+        return;
+    memcpy(sorted, timings, count * sizeof *sorted);
+    qsort(sorted, count, sizeof *sorted, slowest_first);
+    double total = 0;
+    for (int i = 0; i < count; i++)
+        total += sorted[i].seconds;
+    cli_note("%.3f s in kernels, on %s", total, iso_runtime_describe(runtime));
+    fprintf(stderr, "%7s %11s %9s %12s  %s\n", "share", "total ms", "calls", "us per call", "kernel");
+    for (const iso_timing *row = sorted; row < sorted + count; row++)
+        fprintf(stderr, "%6.1f%% %11.2f %9ld %12.1f  %s\n", 100 * row->seconds / total, 1e3 * row->seconds,
+                row->calls, 1e6 * row->seconds / (double)row->calls, row->name);
+    free(sorted);
+}
+
+void cli_close_runtime(iso_runtime *runtime)
+{
+    if (!runtime)
+        return;
+    print_timings(runtime);
+    iso_runtime_close(runtime);
+}
+
+int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const char *folder, iso_model **model)
+{
+    const iso_model_options options = {.math = shared->math, .init = shared->init, .init_seed = shared->seed};
+    return cli_check(iso_model_open(runtime, folder, &options, model));
+}

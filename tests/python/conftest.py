@@ -1,0 +1,72 @@
+"""Fixtures: the command, and small random models that transformers writes."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import small_models
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Command:
+    """Runs a build of isobit. Arguments may be numbers or paths."""
+
+    def __init__(self, path):
+        self.path = Path(path).resolve()
+
+    def __call__(self, *arguments, input=None, env=None, check=True, timeout=300, cwd=None):
+        """Returns the finished process. Its output is text, or bytes if `input` is."""
+        binary = isinstance(input, bytes)
+        result = subprocess.run(
+            [self.path, *map(str, arguments)],
+            input=input if binary else (input or "").encode(),
+            capture_output=True,
+            env={**os.environ, **(env or {})},
+            timeout=timeout,
+            cwd=cwd,
+        )
+        if not binary:
+            result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert result.returncode == 0 or not check, f"exit code {result.returncode}: {result.stderr}"
+        return result
+
+    def json(self, *arguments, **options):
+        """Adds --json, and returns the value on each line of the output."""
+        lines = self(*arguments, "--json", **options).stdout.split("\n")
+        return [json.loads(line) for line in lines if line]
+
+    def fails(self, *arguments, **options):
+        """Expects an orderly failure, and returns its message."""
+        result = self(*arguments, check=False, **options)
+        assert result.returncode in (1, 2, 3), f"exit code {result.returncode}: {result.stderr}"
+        assert "Sanitizer" not in str(result.stderr) and "runtime error" not in str(result.stderr)
+        return result.stderr
+
+
+@pytest.fixture(scope="session")
+def isobit():
+    """The command that $ISOBIT names, or else build/isobit."""
+    return Command(os.environ.get("ISOBIT", ROOT / "build/isobit"))
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """make_model("qwen2", hidden_size=96) gives the folder of a model with a tokenizer.
+
+    Families are llama, mistral, qwen2 and qwen3; keywords go to small_models.write_model. Equal arguments
+    share a folder, so copy it before changing it.
+    """
+    folders = {}
+
+    def make(family="llama", **settings):
+        key = json.dumps([family, settings], sort_keys=True)
+        if key not in folders:
+            folder = tmp_path_factory.mktemp(family)
+            small_models.write_model(folder, family, **settings)
+            folders[key] = folder
+        return folders[key]
+
+    return make
