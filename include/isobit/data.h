@@ -23,6 +23,10 @@ typedef struct {
     const char *text_column;
     const char *prompt_column, *completion_column;
     const char *loss_on; /* "answers" (also when NULL), "last-answer" or "all" */
+    /* "plain" joins a prompt and a completion that are strings, and "chat" makes them a user's and an
+     * assistant's turn. NULL is "plain", except for Alpaca rows when the model has a chat template. */
+    const char *prompt_style;
+    bool parse_special; /* spellings of special tokens in the data become those tokens */
     iso_chat_options chat;
     /* For scoring: one example a row, with just the row's ids. No end token is added to "text", no row is
      * skipped, and a row longer than seq_len is an error. Plain text is still cut into pieces. */
@@ -43,9 +47,11 @@ typedef struct {
 typedef struct {
     int64_t rows; /* a plain text file is one row */
     int64_t examples, tokens, targets;
-    int64_t split;     /* documents cut into several examples, which loses nothing */
-    int64_t truncated; /* rows kept without their tokens past seq_len */
-    int64_t skipped;   /* rows left out for having no target within seq_len */
+    int64_t split;         /* documents cut into several examples, which loses nothing */
+    int64_t truncated;     /* rows kept without their tokens past seq_len */
+    int64_t skipped;       /* rows left out for having no target within seq_len */
+    int64_t spelled;       /* rows in which the spelling of a special token stayed text */
+    int64_t plain_prompts; /* rows joined as plain text by default, although the model has a chat template */
     int64_t longest_row;
     int median, p90, p99, longest; /* lengths of the examples */
     char files_sha256[65];         /* of the input's bytes, file after file; in hex */

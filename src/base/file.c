@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
-#include <openssl/evp.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -15,12 +14,13 @@
 #include <unistd.h>
 
 #include "base/array.h"
+#include "base/digest.h"
 #include "base/error.h"
 
 struct iso_output {
     char path[PATH_MAX], temporary[PATH_MAX];
     FILE *file;
-    EVP_MD_CTX *digest;
+    iso_digest *digest;
 };
 
 static iso_status system_failure(const char *action, const char *path)
@@ -137,29 +137,9 @@ void iso_hex(const unsigned char *bytes, size_t count, char *hex)
     *hex = '\0';
 }
 
-static iso_status digest_failure(void)
+static iso_status digest_sink(void *digest, const void *data, size_t size)
 {
-    return iso_fail(ISO_IO, "libcrypto cannot compute a SHA-256; check the OpenSSL installation");
-}
-
-static iso_status digest_start(EVP_MD_CTX **digest)
-{
-    *digest = EVP_MD_CTX_new();
-    return *digest && EVP_DigestInit_ex(*digest, EVP_sha256(), NULL) ? ISO_OK : digest_failure();
-}
-
-static iso_status digest_add(void *digest, const void *data, size_t size)
-{
-    return EVP_DigestUpdate(digest, data, size) ? ISO_OK : digest_failure();
-}
-
-static iso_status digest_end(EVP_MD_CTX *digest, char hex[ISO_SHA256_HEX])
-{
-    unsigned char bytes[ISO_SHA256_HEX / 2];
-    if (!EVP_DigestFinal_ex(digest, bytes, NULL))
-        return digest_failure();
-    iso_hex(bytes, sizeof bytes, hex);
-    return ISO_OK;
+    return iso_digest_add(digest, data, size);
 }
 
 /* Hands a file to `sink` in pieces, of which only one is resident at a time. */
@@ -179,22 +159,25 @@ static iso_status pour_file(const char *path, iso_status (*sink)(void *, const v
 
 iso_status iso_sha256(const void *data, size_t size, char hex[ISO_SHA256_HEX])
 {
-    unsigned char bytes[ISO_SHA256_HEX / 2];
-    if (!EVP_Digest(data, size, bytes, NULL, EVP_sha256(), NULL))
-        return digest_failure();
-    iso_hex(bytes, sizeof bytes, hex);
-    return ISO_OK;
+    iso_digest *digest;
+    iso_status status = iso_digest_open(&digest);
+    if (!status)
+        status = iso_digest_add(digest, data, size);
+    if (!status)
+        status = iso_digest_finish(digest, hex);
+    iso_digest_close(digest);
+    return status;
 }
 
 iso_status iso_sha256_file(const char *path, char hex[ISO_SHA256_HEX])
 {
-    EVP_MD_CTX *digest;
-    iso_status status = digest_start(&digest);
+    iso_digest *digest;
+    iso_status status = iso_digest_open(&digest);
     if (!status)
-        status = pour_file(path, digest_add, digest);
+        status = pour_file(path, digest_sink, digest);
     if (!status)
-        status = digest_end(digest, hex);
-    EVP_MD_CTX_free(digest);
+        status = iso_digest_finish(digest, hex);
+    iso_digest_close(digest);
     return status;
 }
 
@@ -202,7 +185,7 @@ static iso_status start_output(iso_output *output, const char *path)
 {
     static atomic_uint serial;
     ISO_TRY(iso_path_format(output->path, "%s", path));
-    ISO_TRY(digest_start(&output->digest));
+    ISO_TRY(iso_digest_open(&output->digest));
     /* mkstemp would make the file private, whatever the umask. */
     do {
         ISO_TRY(iso_path_format(output->temporary, "%s.%d-%u.incomplete", path, getpid(), serial++));
@@ -228,7 +211,7 @@ iso_status iso_output_write(iso_output *output, const void *data, size_t size)
 {
     if (size && fwrite(data, 1, size, output->file) != size)
         return system_failure("write", output->path);
-    return digest_add(output->digest, data, size);
+    return iso_digest_add(output->digest, data, size);
 }
 
 /* Makes a rename last through a power cut, on the file systems that can. */
@@ -244,7 +227,7 @@ static void flush_parent_folder(char *path)
 iso_status iso_output_commit(iso_output *output, char sha256[ISO_SHA256_HEX])
 {
     FILE *file = output->file;
-    iso_status status = sha256 ? digest_end(output->digest, sha256) : ISO_OK;
+    iso_status status = sha256 ? iso_digest_finish(output->digest, sha256) : ISO_OK;
     if (!status &&
         (fflush(file) || ferror(file) || fsync(fileno(file)) || rename(output->temporary, output->path)))
         status = system_failure("write", output->path);
@@ -265,7 +248,7 @@ void iso_output_discard(iso_output *output)
         fclose(output->file);
         unlink(output->temporary);
     }
-    EVP_MD_CTX_free(output->digest);
+    iso_digest_close(output->digest);
     free(output);
 }
 
