@@ -161,3 +161,14 @@ bool iso_json_flag(const json_t *object, const char *key, bool fallback)
     const json_t *member = json_object_get(object, key);
     return json_is_boolean(member) ? json_is_true(member) : fallback;
 }
+
+bool iso_json_has_type(const json_t *object, const char *type)
+{
+    return strcmp(iso_json_string(object, "type", ""), type) == 0;
+}
+
+iso_status iso_json_refuse_type(const json_t *object, const char *role)
+{
+    return iso_fail(ISO_UNSUPPORTED, "the %s \"%s\" is not implemented", role,
+                    iso_json_string(object, "type", ""));
+}

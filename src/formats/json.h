@@ -33,6 +33,10 @@ const char *iso_json_string(const json_t *object, const char *key, const char *f
 /* A member that is true or false, or else `fallback`. */
 bool iso_json_flag(const json_t *object, const char *key, bool fallback);
 
+/* For objects whose "type" says what they are. A refusal names the type and its `role`. */
+bool iso_json_has_type(const json_t *object, const char *type);
+iso_status iso_json_refuse_type(const json_t *object, const char *role);
+
 /* What follows the string that opens at `quote`, or NULL if it does not close before `end`. */
 const char *iso_json_skip_string(const char *quote, const char *end);
 
