@@ -6,4 +6,6 @@ typedef int cli_command(int argc, const char **argv);
 
 /* Declare each as `cli_command cli_name;` and give it a row in main.c. */
 
+cli_command cli_tokenize;
+
 #endif

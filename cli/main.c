@@ -9,6 +9,7 @@ static const struct {
     cli_command *run;
     const char *summary;
 } COMMANDS[] = {
+    {"tokenize", cli_tokenize, "print the token ids of a text"},
     {0},
 };
 

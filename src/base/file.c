@@ -23,11 +23,6 @@ struct iso_output {
     iso_digest *digest;
 };
 
-static iso_status system_failure(const char *action, const char *path)
-{
-    return iso_fail(ISO_IO, "%s: cannot %s: %s", path, action, strerror(errno));
-}
-
 iso_status iso_path_format(char path[PATH_MAX], const char *format, ...)
 {
     va_list arguments;
@@ -76,7 +71,7 @@ iso_status iso_make_folders(const char *path)
         *slash = '\0';
         /* Another process may make the folder between the first two calls. */
         if (!iso_is_folder(prefix) && mkdir(prefix, 0777) != 0 && (errno != EEXIST || !iso_is_folder(prefix)))
-            return system_failure("make the folder", prefix);
+            return iso_system_failure("make the folder", prefix);
         *slash = '/';
     }
     return ISO_OK;
@@ -84,20 +79,20 @@ iso_status iso_make_folders(const char *path)
 
 iso_status iso_remove_file(const char *path)
 {
-    return unlink(path) == 0 || errno == ENOENT ? ISO_OK : system_failure("remove", path);
+    return unlink(path) == 0 || errno == ENOENT ? ISO_OK : iso_system_failure("remove", path);
 }
 
 static iso_status map_descriptor(int descriptor, const char *path, iso_mapping *mapping)
 {
     struct stat about;
     if (fstat(descriptor, &about) != 0)
-        return system_failure("read", path);
+        return iso_system_failure("read", path);
     if (!S_ISREG(about.st_mode))
         return iso_fail(ISO_INVALID, "%s: is %s", path,
                         S_ISDIR(about.st_mode) ? "a folder, not a file" : "not a regular file");
     const void *data = about.st_size ? mmap(NULL, about.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : "";
     if (data == MAP_FAILED)
-        return system_failure("map", path);
+        return iso_system_failure("map", path);
     *mapping = (iso_mapping){data, about.st_size};
     return ISO_OK;
 }
@@ -108,7 +103,7 @@ iso_status iso_map_file(const char *path, iso_mapping *mapping)
     /* Without O_NONBLOCK, a named pipe blocks here instead of being refused. */
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return system_failure("open", path);
+        return iso_system_failure("open", path);
     const iso_status status = map_descriptor(descriptor, path, mapping);
     close(descriptor);
     return status;
@@ -191,7 +186,7 @@ static iso_status start_output(iso_output *output, const char *path)
         ISO_TRY(iso_path_format(output->temporary, "%s.%d-%u.incomplete", path, getpid(), serial++));
         output->file = fopen(output->temporary, "wxe");
     } while (!output->file && errno == EEXIST);
-    return output->file ? ISO_OK : system_failure("write", path);
+    return output->file ? ISO_OK : iso_system_failure("write", path);
 }
 
 iso_status iso_output_open(const char *path, iso_output **output)
@@ -210,7 +205,7 @@ iso_status iso_output_open(const char *path, iso_output **output)
 iso_status iso_output_write(iso_output *output, const void *data, size_t size)
 {
     if (size && fwrite(data, 1, size, output->file) != size)
-        return system_failure("write", output->path);
+        return iso_system_failure("write", output->path);
     return iso_digest_add(output->digest, data, size);
 }
 
@@ -230,7 +225,7 @@ iso_status iso_output_commit(iso_output *output, char sha256[ISO_SHA256_HEX])
     iso_status status = sha256 ? iso_digest_finish(output->digest, sha256) : ISO_OK;
     if (!status &&
         (fflush(file) || ferror(file) || fsync(fileno(file)) || rename(output->temporary, output->path)))
-        status = system_failure("write", output->path);
+        status = iso_system_failure("write", output->path);
     if (!status) {
         fclose(file);
         output->file = NULL;

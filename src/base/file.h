@@ -2,14 +2,19 @@
 #ifndef ISO_BASE_FILE_H
 #define ISO_BASE_FILE_H
 
+#include <errno.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <string.h>
 
-#include "isobit/status.h"
+#include "base/error.h"
 
 /* 64 hexadecimal digits and a NUL. */
 enum { ISO_SHA256_HEX = 65 };
+
+/* Records "<path>: cannot <action>: <what errno says>". */
+#define iso_system_failure(action, path) iso_fail(ISO_IO, "%s: cannot %s: %s", path, action, strerror(errno))
 
 /* Both fail on a path that does not fit. `path` may not be one of the arguments. */
 iso_status iso_path_join(char path[PATH_MAX], const char *folder, const char *name);

@@ -51,7 +51,9 @@ iso_status iso_copy_side_files(const char *from, const char *to, iso_stored_type
 /* The same without config.json, for an adapter's folder. */
 iso_status iso_copy_tokenizer_files(const char *from, const char *to);
 
-/* The names of the side files, config.json first, and a NULL. */
+/* The names of the side files, config.json first, and a NULL. isobit reads only the first few: the others
+ * repeat tokenizer.json in older formats. */
+enum { ISO_SIDE_FILES_READ = 8 };
 extern const char *const iso_side_files[];
 
 #endif

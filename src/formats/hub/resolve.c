@@ -1,0 +1,175 @@
+/* From a name to a folder: which files a model or an adapter needs, and where each comes from. */
+#include "formats/hub/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "formats/config.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+
+typedef struct {
+    char repository[PATH_MAX];
+    const char *revision;
+    iso_hub_cache cache;
+    iso_hub_client client;
+    bool answered;          /* the hub has replied at least once */
+    iso_status unavailable; /* why the cache is all there is, with `why` */
+    char why[512];
+} resolver;
+
+/* The number of parts between slashes, or 0 if one of them could not be in a hub name. */
+static int count_parts(const char *text)
+{
+    for (int parts = 1;; parts++) {
+        const size_t length = strspn(text, NAME_CHARACTERS);
+        if (!length || *text == '.' || (text[length] && text[length] != '/'))
+            return 0;
+        if (!text[length])
+            return parts;
+        text += length + 1;
+    }
+}
+
+static void go_without_hub(resolver *self, iso_status status, const char *why)
+{
+    self->unavailable = status;
+    snprintf(self->why, sizeof self->why, "%s", why);
+}
+
+static bool has(const resolver *self, const char *name)
+{
+    return iso_cache_has(&self->cache, name);
+}
+
+/* Brings a file into the snapshot if the repository has it and the hub is available. */
+static iso_status want(resolver *self, const char *name)
+{
+    iso_hub_cache *cache = &self->cache;
+    if (self->unavailable || has(self, name) || iso_cache_rules_out(cache, name))
+        return ISO_OK;
+    /* Asking for the commit, once it is known, keeps all files of one version. */
+    iso_remote_file file;
+    const iso_status status =
+        iso_hub_describe(&self->client, *cache->commit ? cache->commit : self->revision, name, &file);
+    if (status && !self->answered) {
+        go_without_hub(self, status, iso_error_message());
+        return ISO_OK;
+    }
+    ISO_TRY(status);
+    self->answered = true;
+    if (!*cache->commit)
+        memcpy(cache->commit, file.commit, sizeof cache->commit);
+    if (file.exists)
+        return iso_cache_fetch(cache, &self->client, &file);
+    /* The mark only saves asking again, so a read-only cache does without it. */
+    if (*cache->commit)
+        iso_cache_note_absent(cache, name);
+    return ISO_OK;
+}
+
+static iso_status lacks(const resolver *self, const char *name)
+{
+    if (self->unavailable)
+        return iso_fail(self->unavailable, "%s is not in the cache, and %s", name, self->why);
+    return iso_fail(ISO_INVALID, "it is not a folder here, and the hub has no %s under that name", name);
+}
+
+static iso_status need(resolver *self, const char *name)
+{
+    ISO_TRY(want(self, name));
+    return has(self, name) ? ISO_OK : lacks(self, name);
+}
+
+static iso_status need_shards(resolver *self)
+{
+    char folder[PATH_MAX];
+    json_t *index;
+    iso_names names = {0};
+    ISO_TRY(iso_cache_snapshot(&self->cache, folder));
+    ISO_TRY(iso_json_load_optional(folder, ISO_WEIGHTS_INDEX, &index));
+    iso_status status = iso_shard_names(index, ISO_WEIGHTS_INDEX, &names);
+    for (size_t i = 0; !status && i < names.count; i++)
+        status = need(self, names.items[i]);
+    free(names.items);
+    json_decref(index);
+    return status;
+}
+
+static iso_status want_weights(resolver *self)
+{
+    if (!has(self, ISO_WEIGHTS_INDEX))
+        ISO_TRY(want(self, ISO_WEIGHTS_FILE));
+    if (has(self, ISO_WEIGHTS_FILE))
+        return ISO_OK;
+    ISO_TRY(want(self, ISO_WEIGHTS_INDEX));
+    if (has(self, ISO_WEIGHTS_INDEX))
+        return need_shards(self);
+    ISO_TRY(want(self, "adapter_config.json"));
+    if (has(self, "adapter_config.json"))
+        return need(self, "adapter_model.safetensors");
+    return self->unavailable ? lacks(self, ISO_WEIGHTS_FILE)
+                             : iso_fail(ISO_UNSUPPORTED, "it has no " ISO_WEIGHTS_FILE
+                                                         ", and other formats of weights are not read");
+}
+
+static iso_status gather(resolver *self)
+{
+    ISO_TRY(want(self, "config.json"));
+    if (!has(self, "config.json"))
+        ISO_TRY(want(self, "adapter_config.json"));
+    if (!has(self, "config.json") && !has(self, "adapter_config.json") && !self->client.options.skip_weights)
+        return lacks(self, "config.json");
+    for (int i = 1; i < ISO_SIDE_FILES_READ; i++)
+        ISO_TRY(want(self, iso_side_files[i]));
+    if (!self->client.options.skip_weights)
+        return want_weights(self);
+    const bool any =
+        has(self, "config.json") || has(self, "adapter_config.json") || has(self, "tokenizer.json");
+    return any ? ISO_OK : lacks(self, "config.json");
+}
+
+static iso_status resolve_name(resolver *self, const char *name, iso_location *location)
+{
+    const char *at = strchr(name, '@');
+    char owner[PATH_MAX];
+    ISO_TRY(iso_path_format(self->repository, "%.*s", (int)strcspn(name, "@"), name));
+    self->revision = at ? at + 1 : "main";
+    if (count_parts(self->repository) != 2 || !count_parts(self->revision))
+        return iso_fail(
+            ISO_INVALID,
+            "there is no such folder, and a hub name looks like owner/model or owner/model@revision");
+    ISO_TRY(iso_cache_open(&self->cache, self->repository, self->revision));
+    const bool commit_was_known = *self->cache.commit;
+    /* A slip in a local path must not fetch a stranger's model of that name. */
+    ISO_TRY(iso_path_format(owner, "%.*s", (int)strcspn(name, "/"), name));
+    if (!at && !commit_was_known && iso_is_folder(owner))
+        return iso_fail(ISO_INVALID, "there is no such folder in %s; for the hub's model, write %s@main",
+                        owner, name);
+    if (iso_hub_offline())
+        go_without_hub(self, ISO_IO, "HF_HUB_OFFLINE forbids downloads");
+    ISO_TRY(gather(self));
+    if (!commit_was_known)
+        ISO_TRY(iso_cache_set_revision(&self->cache, self->revision));
+    memcpy(location->commit, self->cache.commit, sizeof location->commit);
+    return iso_cache_snapshot(&self->cache, location->folder);
+}
+
+iso_status iso_hub_resolve(const char *name, const iso_hub_options *options, iso_location *location)
+{
+    _Static_assert(sizeof location->folder >= PATH_MAX, "a location holds any path");
+    memset(location, 0, sizeof *location);
+    if (iso_is_folder(name))
+        return iso_path_format(location->folder, "%s", name);
+    if (iso_is_file(name))
+        return iso_fail(ISO_INVALID, "%s: is a file; give the folder that holds config.json and the weights",
+                        name);
+    resolver self = {0};
+    self.client.repository = self.repository;
+    if (options)
+        self.client.options = *options;
+    const iso_status status = resolve_name(&self, name, location);
+    iso_hub_disconnect(&self.client);
+    return status ? iso_fail(status, "%s: %s", name, iso_error_message()) : ISO_OK;
+}
