@@ -1,0 +1,167 @@
+/* What a back end sees of a plan: kernel calls over views of its memory. C and CUDA both compile this. */
+#ifndef ISO_GRAPH_CALL_H
+#define ISO_GRAPH_CALL_H
+
+#include <stddef.h>
+
+#include "arith/formulas.h"
+
+/* Every tensor is a matrix. The first four types are dense and row-major on every back end.
+ * The layout of the others is each back end's own; see view.h for the reference's. */
+typedef enum {
+    ISO_NONE, /* an operand that is left out */
+    ISO_F32,
+    ISO_F16,
+    ISO_BF16,
+    ISO_I32,
+    ISO_ROW_PACK,       /* integers, with a scale for each 128 columns of a row */
+    ISO_COLUMN_PACK,    /* ... for each 128 rows of a column */
+    ISO_WEIGHT_ROWS,    /* ... for each whole row */
+    ISO_WEIGHT_COLUMNS, /* ... for each whole column */
+    ISO_HEAD_PACK,      /* ... for each head of a row */
+    ISO_PACKED_CACHE,   /* the key heads, then the value heads, of a head pack, in pages of 64 rows */
+    ISO_F32_CACHE,      /* the same in f32 */
+} iso_type;
+
+typedef struct {
+    int32_t group; /* never falls from one tile to the next */
+    uint32_t key;  /* of the dither */
+} iso_tile;
+
+/* A parameter's gradient is the in-order sum of its groups, each one chain over its tiles. A call sees any
+ * run of tiles. It writes the total only if a group ends in it, and the chain only if it suspends. */
+enum {
+    ISO_RESUMES = 1,  /* the first group began earlier: its chain starts from the stored one, not from +0 */
+    ISO_SUSPENDS = 2, /* the last group goes on later: its chain is stored, not added to the total */
+    ISO_ADDS = 4,     /* the total holds earlier groups; otherwise it starts from +0 */
+};
+
+/* The run-time length of a tensor, so that one plan serves every batch that fits it. Kernels may write
+ * anything to the rows past `live`; column packs and column sums count them as zeros. */
+typedef struct {
+    int32_t live;
+    uint32_t flags;
+    iso_tile tiles[];
+} iso_axis;
+
+typedef struct {
+    void *data;
+    const iso_axis *axis; /* in the back end's memory; NULL if all rows are live */
+    iso_type type;
+    int rows, cols;
+    int head_size; /* of a head pack or a cache */
+} iso_view;
+
+/* Up to 64 queries of one document, whose positions cross no multiple of 64. Runs are listed in the order
+ * of their rows, and cover all live rows. Without a cache, a document is whole and its rows are adjacent. */
+typedef struct {
+    int32_t row, count;
+    int32_t position; /* of the first query in its document */
+    int32_t length;   /* of the document so far; 0 marks padding, whose results are zeros */
+    int32_t pages;    /* where the document's pages start in the page table */
+} iso_run;
+
+/* Operands are in[0], in[1], ... -> out[0], ...; those in brackets may be left out. Each op's file in
+ * src/ops defines its bits. In f32 arithmetic every pack is an F32 view instead.
+ *
+ * The ops marked T take a tail: their result, plus in[ISO_ADDEND] if present, goes to whichever of out[0],
+ * out[ISO_ROWS] and out[ISO_COLUMNS] are present, as ISO_OP_EMIT defines. */
+typedef enum {
+    ISO_OP_EMIT,           /* T  x -> x */
+    ISO_OP_PACK_WEIGHT,    /*    f32, f16 or bf16 -> weight rows */
+    ISO_OP_REPACK,         /*    row pack -> column pack, or weight rows -> weight columns */
+    ISO_OP_PRODUCT,        /* T  x rows, weight rows, [bias] -> y */
+    ISO_OP_PRODUCT_DX,     /* T  dy rows, weight columns -> dx */
+    ISO_OP_PRODUCT_DW,     /*    dy columns, x columns -> total, [chain] */
+    ISO_OP_COLUMN_SUMS,    /*    dy -> one row of sums for each tile */
+    ISO_OP_JOIN_TILES,     /*    tile sums, their axis -> total, [chain] */
+    ISO_OP_GATHER,         /* T  f32, f16 or bf16 table (aligned or not), indices -> rows; zeros for -1 */
+    ISO_OP_GATHER_GRAD,    /*    dy, index of the rows by id -> total, [chain] */
+    ISO_OP_ZERO,           /*    -> zeros */
+    ISO_OP_SCATTER,        /*    x, distinct indices -> those rows of out[0]; -1 goes nowhere */
+    ISO_OP_RMS_NORM,       /* T  x, weight -> y, inverse rms */
+    ISO_OP_RMS_NORM_GRAD,  /* T  x, weight, inverse rms, dy -> dx, tile sums of the weight's gradient */
+    ISO_OP_ROPE,           /* T  qkv, positions, table -> qkv */
+    ISO_OP_PACK_HEADS,     /*    qkv -> head pack */
+    ISO_OP_CACHE_STORE,    /*    head pack, runs, page table -> those rows of the cache */
+    ISO_OP_ATTENTION,      /*    head pack, runs, [page table, cache] -> o, log2 of the softmax sums */
+    ISO_OP_ATTENTION_GRAD, /*    head pack, runs, o rows, log2 sums, do -> dqkv */
+    ISO_OP_SWIGLU,         /* T  gate|up -> h; each half of the input is padded to whole blocks */
+    ISO_OP_SWIGLU_GRAD,    /* T  gate|up rows, dh -> dgate|dup */
+    ISO_OP_MAP,            /* T  a, [b] -> iso_map_value */
+    ISO_OP_LOG_PROB,       /*    logits, ids -> log-probs, an iso_softmax for each row */
+    ISO_OP_LOG_PROB_GRAD,  /* T  logits, ids, softmaxes, weights -> gradient of -sum(weight * log-prob) */
+    ISO_OP_SAMPLE,         /*    logits, an iso_sampling for each row -> ids */
+    ISO_OP_SQUARES,        /*    gradient -> a sum of squares for each chunk, from out[0][offset] on */
+    ISO_OP_CLIP,           /*    chunk sums -> norm and factor */
+    ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, v, in place */
+
+    /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
+    ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
+    ISO_OP_DX_SWIGLU_GRAD,  /* T  dy rows, weight columns, gate|up rows -> dgate|dup */
+    ISO_OP_ROPE_PACK_HEADS, /*    qkv, positions, table -> head pack */
+    ISO_OP_COUNT
+} iso_op_kind;
+
+enum { ISO_ADDEND = 5, ISO_INPUTS, ISO_ROWS = 3, ISO_COLUMNS, ISO_OUTPUTS };
+
+enum { ISO_SQUARES_CHUNK = ISO_BLOCK * ISO_BLOCK };
+
+typedef struct {
+    int heads, kv_heads, head_size;
+    int window; /* a query sees this many keys, its own included; 0 for all */
+} iso_heads;
+
+typedef struct {
+    iso_heads heads;
+    iso_map_function function;
+    float scalar;    /* a norm's epsilon, a map's scalar, the clipping norm, or attention's score scale */
+    uint32_t dither; /* the site whose noise dithers the tail's packs; 0 rounds to nearest */
+    uint32_t site;   /* the site whose noise rounds bf16 moments */
+    int offset;
+    bool inverse; /* RoPE turns the other way */
+    bool decays;
+} iso_attrs;
+
+typedef struct {
+    iso_op_kind kind;
+    iso_attrs attrs;
+    iso_view in[ISO_INPUTS], out[ISO_OUTPUTS];
+    void *scratch; /* as many bytes as the back end asked for, holding anything */
+} iso_call;
+
+ISO_INLINE int iso_live(const iso_view *view)
+{
+    return view->axis ? view->axis->live : view->rows;
+}
+
+/* Whichever of a tail's outputs is present. They have one shape and one axis. */
+ISO_INLINE const iso_view *iso_result(const iso_call *call)
+{
+    return &call->out[call->out[0].type ? 0 : call->out[ISO_ROWS].type ? ISO_ROWS : ISO_COLUMNS];
+}
+
+/* The key for iso_row_noise and iso_column_noise. A dithered tail always has an axis. */
+ISO_INLINE uint32_t iso_dither_key(const iso_call *call, int tile)
+{
+    return iso_site_key(iso_result(call)->axis->tiles[tile].key, call->attrs.dither);
+}
+
+ISO_INLINE int iso_live_tiles(const iso_axis *axis)
+{
+    return (axis->live + ISO_BLOCK - 1) / ISO_BLOCK;
+}
+
+ISO_INLINE bool iso_ends_group(const iso_axis *axis, int tile)
+{
+    return tile + 1 == iso_live_tiles(axis) ? !(axis->flags & ISO_SUSPENDS)
+                                            : axis->tiles[tile].group != axis->tiles[tile + 1].group;
+}
+
+/* The first position that the query at `position` sees. */
+ISO_INLINE int iso_first_key(const iso_heads *heads, int position)
+{
+    return heads->window && position >= heads->window ? position - heads->window + 1 : 0;
+}
+
+#endif

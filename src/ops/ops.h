@@ -1,0 +1,63 @@
+/* The ops that models are built from. Each checks its shapes and appends its nodes to the graph. */
+#ifndef ISO_OPS_OPS_H
+#define ISO_OPS_OPS_H
+
+#include "graph/graph.h"
+
+iso_tensor *iso_add(iso_graph *g, iso_tensor *a, iso_tensor *b);
+iso_tensor *iso_multiply(iso_graph *g, iso_tensor *a, iso_tensor *b);
+iso_tensor *iso_times(iso_graph *g, iso_tensor *x, float factor);
+iso_tensor *iso_silu(iso_graph *g, iso_tensor *x);
+/* silu(gate) * up, where x is gate and then up, each padded with zeros from `width` to whole blocks. */
+iso_tensor *iso_swiglu(iso_graph *g, iso_tensor *x, int width);
+
+/* x * weight^T + bias. `weight` is f32, or weight rows if it is frozen. `bias` may be NULL. */
+iso_tensor *iso_linear(iso_graph *g, iso_tensor *x, iso_tensor *weight, iso_tensor *bias);
+iso_tensor *iso_rms_norm(iso_graph *g, iso_tensor *x, iso_tensor *weight, float epsilon);
+
+/* Rows of a parameter. Its gradient needs `index`, an input filled by iso_index_ids; otherwise pass NULL. */
+iso_tensor *iso_embedding(iso_graph *g, iso_tensor *table, iso_tensor *ids, iso_tensor *index);
+/* Rows of an activation. All picks from one tensor take distinct rows. */
+iso_tensor *iso_pick(iso_graph *g, iso_tensor *x, iso_tensor *rows);
+/* Lists, for each id, the rows that hold it: vocabulary + 1 offsets, then up to `count` rows. */
+void iso_index_ids(const int32_t *ids, int count, int vocabulary, int32_t *index);
+
+/* A row of `qkv` is the query heads, the key heads and the value heads.
+ * A row of `table` is one position's cosines, then its sines. */
+iso_tensor *iso_rope(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *positions,
+                     iso_tensor *table);
+/* Causal attention. With a `cache` and its `pages`, keys and values are stored there and read from there. */
+iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *runs, iso_tensor *pages,
+                          iso_tensor *cache);
+
+/* log softmax(logits)[id] for each row; 0 where the id is -1.
+ * With `weights`, -sum(weight * log-prob) joins the loss that iso_backward differentiates. */
+iso_tensor *iso_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *weights);
+iso_tensor *iso_sample(iso_graph *g, iso_tensor *logits, iso_tensor *samplings);
+
+/* Differentiates the nodes from number `first` on, last to first. Calling it on the tail of a graph, before
+ * more is built, lets a large tensor such as one chunk's logits die early. */
+void iso_backward(iso_graph *g, size_t first);
+/* The sum of the gradients of a parameter's uses, in the model's order; NULL if it has none. */
+iso_tensor *iso_parameter_gradient(iso_graph *g, const iso_tensor *parameter);
+
+/* The sums of squares of all `gradients`, chunk by chunk. */
+iso_tensor *iso_squares(iso_graph *g, iso_tensor *const *gradients, int count);
+/* Two values: the global norm, and the factor that brings it to `limit` (0 for none), NaN if it is not
+ * finite. */
+iso_tensor *iso_clip(iso_graph *g, iso_tensor *sums, float limit);
+
+typedef struct {
+    iso_tensor *weight, *gradient, *m, *v; /* the moments are f32 or bf16 */
+    uint32_t site;
+    bool decays;
+} iso_updated;
+
+/* `constants` holds an iso_adamw. Nothing changes if the clipping factor is NaN. */
+void iso_adamw_update(iso_graph *g, iso_updated t, iso_tensor *factor, iso_tensor *constants);
+
+/* The forms that products read, made once for each tensor. In f32 arithmetic they are the tensor itself. */
+iso_tensor *iso_row_pack(iso_graph *g, iso_tensor *x);
+iso_tensor *iso_weight_pack(iso_graph *g, iso_tensor *weight);
+
+#endif
