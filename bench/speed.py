@@ -1,0 +1,202 @@
+"""Times isobit beside PyTorch and llama.cpp on the same cores, and prints a table with the ratios.
+
+Every setting of a peer runs once. The fastest then takes turns with isobit, so that drift in the machine's
+speed reaches both, and the table shows the medians of those turns.
+"""
+
+import argparse
+import ctypes.util
+import itertools
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import llama_cpp
+import probe
+
+HERE = Path(__file__).resolve().parent
+ROWS = ["train", "tiny", "prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens_per_second: float
+    peak_mib: float = 0
+
+
+Contender = Callable[[], Sample]
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Path
+    init: bool
+    batch_size: int
+    seq_len: int
+    warm_up: int
+    steps: int
+
+    def options(self, threads: int) -> dict[str, object]:
+        shape = {"batch_size": self.batch_size, "seq_len": self.seq_len, "steps": self.steps}
+        return {"model": self.model, "init": self.init, "threads": threads, **shape}
+
+    def time(self, command: list[str], environment: dict[str, str]) -> Sample:
+        """Runs a trainer that prints a line of JSON with each step's "seconds"."""
+        with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as child:
+            assert child.stdout
+            seconds = [json.loads(line)["seconds"] for line in child.stdout]
+            _, status, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, command)
+        step = statistics.median(seconds[self.warm_up :])
+        return Sample(self.batch_size * self.seq_len / step, usage.ru_maxrss / 1024)
+
+
+def log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def random_ids(model: Path, count: int, length: int) -> list[list[int]]:
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    chance = random.Random(0)
+    return [chance.choices(range(vocabulary), k=length) for _ in range(count)]
+
+
+def train_isobit(work: Training, options: argparse.Namespace) -> Sample:
+    """The memory is that of the whole command, reading the data and saving the model included."""
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "data.jsonl")
+        rows = random_ids(work.model, work.steps * work.batch_size, work.seq_len)
+        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
+        run = {"data": data, "out": Path(folder, "run"), "lr": 1e-4, "device": "cpu", "isa": options.isa}
+        command = [str(options.build / "isobit"), "train", "--json"]
+        return work.time(command + probe.flags(work.options(options.threads) | run), {})
+
+
+def pytorch_settings(work: Training, options: argparse.Namespace) -> dict[str, Contender]:
+    allocators: dict[str, dict[str, str]] = {"malloc": {}}
+    if tcmalloc := ctypes.util.find_library("tcmalloc_minimal"):
+        allocators["tcmalloc"] = {"LD_PRELOAD": tcmalloc, "THP_MEM_ALLOC_ENABLE": "1"}
+    else:
+        log("tcmalloc is not installed, so PyTorch may be slower than it can be")
+    # Without bf16 instructions, autocast is many times slower than f32.
+    dtypes = ["f32", "bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
+    settings: dict[str, Contender] = {}
+    for dtype, mode, allocator in itertools.product(dtypes, ["eager", "compiled"], allocators):
+        choice = {"bf16": dtype == "bf16", "compile": mode == "compiled"}
+        environment = {"TORCHINDUCTOR_CACHE_DIR": str(options.cache / "inductor"), **allocators[allocator]}
+        flags = probe.flags(work.options(options.threads) | choice)
+        settings[f"PyTorch {dtype} {mode} {allocator}"] = partial(
+            work.time, [sys.executable, str(HERE / "torch_train.py"), *flags], environment
+        )
+    return settings
+
+
+def infer_isobit(prompt: int, new: int, options: argparse.Namespace) -> Sample:
+    """As in llama-bench, prefill ends at the last token's logits, and decoding starts from one token."""
+    request = {"prompt": random_ids(options.model, 1, prompt or 1)[0], "max_tokens": new or 1}
+    machine = {"device": "cpu", "isa": options.isa, "threads": options.threads}
+    answers = probe.ask(
+        options.build, [request] * 4, model=options.model, seq_len=prompt + new + 1, **machine
+    )
+    return Sample((prompt + new) / statistics.median(answer["seconds"] for answer in answers[1:]))
+
+
+def llama_cpp_settings(prompt: int, new: int, options: argparse.Namespace) -> dict[str, Contender]:
+    source = options.llama_cpp or llama_cpp.build(options.cache)
+
+    def run(dtype: str, flash: str) -> Sample:
+        gguf = llama_cpp.convert(source, options.model, dtype, options.cache)
+        times = llama_cpp.seconds(
+            source, gguf, prompt=prompt, new=new, flash=flash, threads=options.threads, runs=3
+        )
+        return Sample((prompt + new) / statistics.median(times))
+
+    choices = itertools.product(["f16", "bf16"], ["on", "off"])
+    return {f"llama.cpp {dtype} flash {flash}": partial(run, dtype, flash) for dtype, flash in choices}
+
+
+def measure(name: str, contender: Contender) -> Sample:
+    sample = contender()
+    memory = f", {sample.peak_mib:,.0f} MiB" if sample.peak_mib else ""
+    log(f"  {name}: {sample.tokens_per_second:,.1f} tokens/s{memory}")
+    return sample
+
+
+def table_row(work: str, unit: str, ours: float, theirs: float, peer: str) -> str:
+    return f"| {work} | {ours:,.0f} {unit} | {theirs:,.0f} {unit} | {ours / theirs:.2f}x | {peer} |"
+
+
+def compare(
+    work: str,
+    isobit: Contender,
+    peers: dict[str, Contender],
+    options: argparse.Namespace,
+    memory: bool = False,
+) -> list[str]:
+    """Returns the table's row for speed, and with `memory` one against the peer's leanest setting."""
+    log(work)
+    wanted = [name for name in peers if set(options.peer.split()) <= set(name.split())] or list(peers)
+    samples = {name: measure(name, peers[name]) for name in wanted} if len(wanted) > 1 else {}
+    best = max(samples, key=lambda name: samples[name].tokens_per_second, default=wanted[0])
+    turns = [(measure("isobit", isobit), measure(best, peers[best])) for _ in range(options.turns)]
+    ours, theirs = (statistics.median(turn[side].tokens_per_second for turn in turns) for side in (0, 1))
+    rows = [table_row(work, "tokens/s", ours, theirs, best)]
+    if memory:
+        # A first run may have compiled, which later runs need no memory for.
+        samples[best] = turns[-1][1]
+        leanest = min(samples, key=lambda name: samples[name].peak_mib)
+        peak = max(sample.peak_mib for sample, _ in turns)
+        rows.append(table_row("peak memory of that run", "MiB", peak, samples[leanest].peak_mib, leanest))
+    return rows
+
+
+def training_rows(name: str, options: argparse.Namespace) -> list[str]:
+    if name == "tiny":
+        title, work = "train a tiny Llama", Training(HERE / "tiny", True, 16, 128, warm_up=10, steps=50)
+    else:
+        title, work = "train", Training(options.model, False, 2, 512, warm_up=3, steps=6)
+    title += f", {work.batch_size} x {work.seq_len}"
+    isobit = partial(train_isobit, work, options)
+    return compare(title, isobit, pytorch_settings(work, options), options, memory=name == "train")
+
+
+def inference_rows(name: str, options: argparse.Namespace) -> list[str]:
+    prompt, new = (512, 0) if name == "prefill" else (0, 128)
+    isobit = partial(infer_isobit, prompt, new, options)
+    return compare(f"{name} {prompt + new} tokens", isobit, llama_cpp_settings(prompt, new, options), options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    probe.add_arguments(parser)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--turns", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument(
+        "--peer", default="", help='try only settings with these words, such as "bf16 compiled"'
+    )
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--isa", default="auto", help="isobit's kernels")
+    parser.add_argument("--llama-cpp", type=Path, help=f"a llama.cpp source folder with {llama_cpp.BENCH}")
+    parser.add_argument("--cache", type=Path, required=True, help="for llama.cpp and PyTorch's compiled code")
+    options = parser.parse_args()
+    options.cache.mkdir(parents=True, exist_ok=True)
+
+    rows = []
+    for name in options.rows:
+        rows += training_rows(name, options) if name in ("train", "tiny") else inference_rows(name, options)
+    print(f"{options.threads} threads\n\n| work | isobit | peer | ratio | the peer's best setting |")
+    print("|---|---|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+/* isobit-probe: reaches what the command does not show (gradients, all logits, a step's log-probabilities and
+ * time), for the tests and benchmarks. Reads one JSON request a line and answers each with one line:
+ *
+ *   {"step": [[ids], ...]}                     {"loss", "grad_norm", "logprobs", "seconds"}
+ *   {"gradients": FILE}                        the last step's, as safetensors
+ *   {"save": FOLDER}                           {"sha256"}
+ *   {"logits": [ids], "out": FILE}             raw f32, [length][vocabulary]
+ *   {"prompt": [ids], "max_tokens": N}         {"seconds"}
+ */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "inference.h"
+#include "isobit/trainer.h"
+#include "output.h"
+
+typedef struct {
+    cli_inference inference;
+    iso_trainer_options options;
+    iso_trainer *trainer;
+    double learning_rate;
+    int64_t steps;
+    int32_t *ids; /* [batch_size][seq_len] */
+    iso_document *documents;
+} probe;
+
+/* Fills document number `index`. */
+static int read_document(probe *p, const json_t *array, size_t index)
+{
+    const size_t length = json_array_size(array);
+    if (!length || length > (size_t)p->options.seq_len || index >= (size_t)p->options.batch_size)
+        return cli_error("a request takes up to --batch-size arrays of 1 to --seq-len ids");
+    int32_t *ids = p->ids + index * p->options.seq_len;
+    for (size_t i = 0; i < length; i++)
+        ids[i] = (int32_t)json_integer_value(json_array_get(array, i));
+    p->documents[index] = (iso_document){.ids = ids, .length = (int)length};
+    return 0;
+}
+
+static int step(probe *p, const json_t *documents)
+{
+    const int count = (int)json_array_size(documents);
+    for (int i = 0; i < count; i++)
+        CLI_TRY(read_document(p, json_array_get(documents, i), i));
+    if (!p->trainer)
+        CLI_TRY(cli_check(iso_trainer_open(p->inference.model, &p->options, &p->trainer)));
+    iso_step_result result;
+    const double started = cli_now();
+    CLI_TRY(
+        cli_check(iso_trainer_step(p->trainer, p->documents, count, ++p->steps, p->learning_rate, &result)));
+    const double seconds = cli_now() - started;
+    return cli_print_json(json_pack("{sf sf so sf}", "loss", result.loss, "grad_norm",
+                                    (double)result.grad_norm, "logprobs",
+                                    cli_json_floats(result.logprobs, result.targets), "seconds", seconds));
+}
+
+static int print_digest(iso_status status, const char *sha256)
+{
+    CLI_TRY(cli_check(status));
+    return cli_print_json(json_pack("{ss}", "sha256", sha256));
+}
+
+static int prepare_engine(probe *p, const json_t *ids)
+{
+    cli_inference *inference = &p->inference;
+    CLI_TRY(read_document(p, ids, 0));
+    if (inference->engine)
+        return 0;
+    return cli_check(iso_engine_open(inference->model, p->options.seq_len, &inference->engine));
+}
+
+static int write_floats(const char *path, const float *values, size_t count)
+{
+    FILE *file = fopen(path, "wb");
+    const bool written = file && fwrite(values, sizeof *values, count, file) == count;
+    if ((file && fclose(file)) || !written)
+        return cli_error("%s: %s", path, strerror(errno));
+    return 0;
+}
+
+static int write_logits(probe *p, const json_t *ids, const char *path)
+{
+    CLI_TRY(prepare_engine(p, ids));
+    const size_t count = (size_t)p->documents->length * p->inference.info.vocabulary;
+    float *logits = malloc(count * sizeof *logits);
+    if (!logits)
+        return cli_no_memory();
+    int code = cli_check(iso_logits(p->inference.engine, p->ids, p->documents->length, logits));
+    if (!code)
+        code = write_floats(path, logits, count);
+    free(logits);
+    return code ? code : cli_print_json(json_object());
+}
+
+static bool keep_going(void *context, int32_t token, float logprob)
+{
+    (void)context, (void)token, (void)logprob;
+    return true;
+}
+
+static int time_generation(probe *p, const json_t *ids, int max_tokens)
+{
+    CLI_TRY(prepare_engine(p, ids));
+    const iso_request request = {.prompt = p->ids,
+                                 .prompt_length = p->documents->length,
+                                 .max_tokens = max_tokens,
+                                 .ignore_end = true,
+                                 .on_token = keep_going};
+    iso_finish finish;
+    const double started = cli_now();
+    CLI_TRY(cli_check(iso_generate(p->inference.engine, &request, &finish)));
+    const double seconds = cli_now() - started;
+    return cli_print_json(json_pack("{sf}", "seconds", seconds));
+}
+
+static int answer(probe *p, json_t *request)
+{
+    json_t *ids;
+    const char *path;
+    int max_tokens;
+    char sha256[65];
+    if (json_unpack(request, "{so!}", "step", &ids) == 0)
+        return step(p, ids);
+    if (json_unpack(request, "{ss!}", "gradients", &path) == 0 && p->trainer)
+        return print_digest(iso_trainer_save(p->trainer, ISO_STATE_GRADIENTS, path, sha256), sha256);
+    if (json_unpack(request, "{ss!}", "save", &path) == 0)
+        return print_digest(iso_model_save(p->inference.model, path, ISO_SAVE_F32, sha256), sha256);
+    if (json_unpack(request, "{so ss!}", "logits", &ids, "out", &path) == 0)
+        return write_logits(p, ids, path);
+    if (json_unpack(request, "{so si!}", "prompt", &ids, "max_tokens", &max_tokens) == 0)
+        return time_generation(p, ids, max_tokens);
+    return cli_error("not a request; tools/probe.c lists them");
+}
+
+static int answer_all(probe *p)
+{
+    p->ids = malloc((size_t)p->options.batch_size * p->options.seq_len * sizeof *p->ids);
+    p->documents = malloc(p->options.batch_size * sizeof *p->documents);
+    int code = p->ids && p->documents ? 0 : cli_no_memory();
+    char *line = NULL;
+    size_t capacity = 0;
+    while (!code && getline(&line, &capacity, stdin) > 0) {
+        json_t *request = json_loads(line, 0, NULL);
+        code = cli_finish_output(answer(p, request));
+        json_decref(request);
+    }
+    free(line);
+    free(p->ids);
+    free(p->documents);
+    return code;
+}
+
+int main(int argc, const char **argv)
+{
+    cli_shared shared = {0};
+    probe p = {.options = {.seq_len = 512, .batch_size = 1, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8}};
+    const cli_option options[] = {
+        CLI_MODEL_OPTION(&shared),
+        {"seq-len", CLI_INT, &p.options.seq_len, "N", "the longest sequence", 1},
+        {"batch-size", CLI_INT, &p.options.batch_size, "N", "the most documents in a step", 1},
+        {"lr", CLI_DOUBLE, &p.learning_rate, "RATE", "the constant learning rate (default 0)"},
+        {"weight-decay", CLI_DOUBLE, &p.options.weight_decay, "RATE", "AdamW's decay (default 0)"},
+        {"max-grad-norm", CLI_DOUBLE, &p.options.max_grad_norm, "NORM", "clip to this (default 0: never)"},
+        {"keep-gradients", CLI_FLAG, &p.options.keep_gradients, NULL, "allow requests for gradients"},
+        CLI_SEED_OPTIONS(&shared),
+        CLI_MATH_OPTION(&shared),
+        CLI_MACHINE_OPTIONS(&shared),
+        {0},
+    };
+    argv[0] = "probe";
+    CLI_TRY(cli_parse(argc, argv, "--model MODEL [OPTION...] < REQUESTS", options));
+    p.options.seed = shared.seed;
+    int code = cli_open_inference(&shared, false, &p.inference);
+    if (!code)
+        code = answer_all(&p);
+    iso_trainer_close(p.trainer);
+    cli_close_inference(&p.inference);
+    return code;
+}
