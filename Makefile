@@ -1,0 +1,61 @@
+# The front door to CMake, the tests and the linters. CONTRIBUTING.md describes each target.
+
+ISOBIT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/isobit
+JOBS ?= $(shell nproc)
+VENV := $(ISOBIT_CACHE)/venv
+PYTHON := "$(VENV)/bin/python"
+C_FOLDERS := include src cli tools tests
+C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
+
+.PHONY: all configure demo test lint format sanitize bench venv clean
+# Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
+.NOTPARALLEL:
+
+all: configure
+	cmake --build build -j $(JOBS)
+
+configure:
+	@scripts/packages.sh build $(PACKAGES)
+	@cmake -B build -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+
+demo: all
+	@examples/demo/run.sh build/isobit
+
+test: PACKAGES += test
+test: all venv
+	cmake --build build -j $(JOBS) --target tests
+	ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+lint: PACKAGES += test lint
+lint: configure venv
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy
+	shellcheck .ci/run $(shell find scripts examples -name '*.sh')
+	find $(C_FOLDERS) -name '*.c' | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
+
+format: PACKAGES += lint
+format: configure venv
+	@clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format .
+
+sanitize: venv
+	@scripts/packages.sh build test
+	@cmake -B build/sanitize -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=ON -DISOBIT_CUDA=OFF \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	cmake --build build/sanitize -j $(JOBS) --target all tests
+	ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
+	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -m 'not slow' $(PYTEST_FLAGS)
+
+bench: PACKAGES += bench
+bench: all venv
+	cmake --build build -j $(JOBS) --target probe
+	$(PYTHON) bench/speed.py --cache "$(ISOBIT_CACHE)" $(BENCH_FLAGS)
+
+venv:
+	@scripts/venv.sh "$(VENV)"
+
+clean:
+	rm -rf build
