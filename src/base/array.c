@@ -20,7 +20,7 @@ iso_status iso_grow(void *items, size_t *capacity, size_t needed, size_t item_si
     return ISO_OK;
 }
 
-iso_status iso_append_items(void *items, size_t *count, size_t *capacity, const void *source, size_t extra,
+iso_status iso_extend_items(void *items, size_t *count, size_t *capacity, const void *source, size_t extra,
                             size_t item_size)
 {
     if (!extra)

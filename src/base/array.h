@@ -28,11 +28,11 @@
     (iso_reserve(array, 1) ? ISO_NO_MEMORY : ((array)->items[(array)->count++] = (__VA_ARGS__), ISO_OK))
 
 /* Appends `extra` items from `source`, which lies outside the array. */
-#define iso_append(array, source, extra)                                                  \
-    iso_append_items(&(array)->items, &(array)->count, &(array)->capacity, source, extra, \
+#define iso_extend(array, source, extra)                                                  \
+    iso_extend_items(&(array)->items, &(array)->count, &(array)->capacity, source, extra, \
                      sizeof(__typeof__(*(array)->items)))
 
-iso_status iso_append_items(void *items, size_t *count, size_t *capacity, const void *source, size_t extra,
+iso_status iso_extend_items(void *items, size_t *count, size_t *capacity, const void *source, size_t extra,
                             size_t item_size);
 iso_status iso_grow(void *items, size_t *capacity, size_t needed, size_t item_size);
 

@@ -65,9 +65,9 @@ static iso_status respell(const char *text, const char *end, characters *standar
                 spelling = words[i][1];
                 length = strlen(spelling);
             }
-        ISO_TRY(iso_append(standard, spelling, length));
+        ISO_TRY(iso_extend(standard, spelling, length));
         if (is_huge_integer(text, next))
-            ISO_TRY(iso_append(standard, ".0", 2));
+            ISO_TRY(iso_extend(standard, ".0", 2));
     }
     return ISO_OK;
 }

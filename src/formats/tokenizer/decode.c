@@ -33,7 +33,7 @@ static bool can_complete(const iso_decoder *decoder)
 static iso_status replace_held(iso_decoder *decoder, iso_text *text)
 {
     decoder->held_count = 0;
-    return iso_append(text, "\xEF\xBF\xBD", 3);
+    return iso_extend(text, "\xEF\xBF\xBD", 3);
 }
 
 static iso_status push_byte(iso_decoder *decoder, char byte, iso_text *text)
@@ -47,7 +47,7 @@ static iso_status push_byte(iso_decoder *decoder, char byte, iso_text *text)
     if (count < iso_character_size(decoder->held[0]))
         return ISO_OK;
     decoder->held_count = 0;
-    return iso_append(text, decoder->held, count);
+    return iso_extend(text, decoder->held, count);
 }
 
 iso_status iso_decoder_push(iso_decoder *decoder, int32_t id, iso_text *text)

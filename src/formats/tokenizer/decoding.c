@@ -77,7 +77,7 @@ static iso_status append_byte_level(iso_text *bytes, const char *spelling, size_
         const int byte = iso_character_to_byte(iso_character_at(spelling + at));
         if (byte < 0) {
             bytes->count = start;
-            return iso_append(bytes, spelling, length);
+            return iso_extend(bytes, spelling, length);
         }
         bytes->items[bytes->count++] = (char)byte;
     }
@@ -93,11 +93,11 @@ static iso_status append_replaced(iso_text *bytes, const char *spelling, size_t 
         const char *found = memmem(spelling, end - spelling, rules->replaced, size);
         if (!found)
             break;
-        ISO_TRY(iso_append(bytes, spelling, found - spelling));
-        ISO_TRY(iso_append(bytes, rules->replacement, strlen(rules->replacement)));
+        ISO_TRY(iso_extend(bytes, spelling, found - spelling));
+        ISO_TRY(iso_extend(bytes, rules->replacement, strlen(rules->replacement)));
         spelling = found + size;
     }
-    return iso_append(bytes, spelling, end - spelling);
+    return iso_extend(bytes, spelling, end - spelling);
 }
 
 static iso_status append_token(iso_tokenizer *tokenizer, const decoder_rules *rules, int32_t id)
@@ -127,7 +127,7 @@ iso_status iso_tokenizer_read_decoder(iso_tokenizer *tokenizer)
     decoding->leading_spaces = description ? rules.leading_spaces : 1;
     for (int32_t id = 0; id < iso_tokenizer_size(tokenizer); id++) {
         if (iso_vocabulary_has(&tokenizer->vocabulary, id)) {
-            ISO_TRY(iso_append(&decoding->bytes, " ", !description));
+            ISO_TRY(iso_extend(&decoding->bytes, " ", !description));
             ISO_TRY(append_token(tokenizer, &rules, id));
         }
         ISO_TRY(iso_push(&decoding->ends, decoding->bytes.count));

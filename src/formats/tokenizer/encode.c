@@ -216,7 +216,7 @@ iso_status iso_tokenizer_normalize(const iso_tokenizer *tokenizer, const char *t
     for (int i = 1; !status && piece.length && tokenizer->steps.items[i].kind != ISO_STEP_ADDED; i++)
         status = iso_step_rewrite(&tokenizer->steps.items[i], self.match_work, &self.drafts[i], &piece);
     if (!status)
-        status = iso_append(normalized, piece.text, piece.length);
+        status = iso_extend(normalized, piece.text, piece.length);
     finish(&self);
     return status;
 }

@@ -27,7 +27,7 @@ static iso_status translate(const char *source, iso_text *translated)
         if ((size == 2 && strchr("wWbBhH", at[1])) ||
             (in_class && (*at == '[' || (at[0] == '&' && at[1] == '&'))))
             return iso_fail(ISO_UNSUPPORTED, "\"%.2s\" is not implemented in the pattern \"%s\"", at, source);
-        ISO_TRY(iso_append(translated, respelled ? respelled : at, respelled ? strlen(respelled) : size));
+        ISO_TRY(iso_extend(translated, respelled ? respelled : at, respelled ? strlen(respelled) : size));
         in_class = *at == '[' || (in_class && *at != ']');
         at += size;
     }

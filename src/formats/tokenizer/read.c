@@ -51,13 +51,13 @@ static iso_status parse_around(cursor file, const cursor tables[2], bool keep_li
     for (int i = 0; i < 2 && !status; i++) {
         if (!tables[i].end)
             continue;
-        status = iso_append(&rest, file.at, tables[i].at + 1 - file.at);
+        status = iso_extend(&rest, file.at, tables[i].at + 1 - file.at);
         for (const char *at = tables[i].at; keep_lines && !status && at < tables[i].end; at++)
             status = *at == '\n' ? iso_push(&rest, '\n') : ISO_OK;
         file.at = tables[i].end - 1;
     }
     if (!status)
-        status = iso_append(&rest, file.at, file.end - file.at);
+        status = iso_extend(&rest, file.at, file.end - file.at);
     if (!status)
         status = iso_json_parse(rest.count ? rest.items : "", rest.count, path, 1, document);
     free(rest.items);
@@ -93,9 +93,9 @@ static iso_status append_string(cursor *from, iso_text *text)
     const size_t length = after - quote - 2;
     from->at = after;
     if (!memchr(quote + 1, '\\', length))
-        return iso_append(text, quote + 1, length);
+        return iso_extend(text, quote + 1, length);
     json_t *string = json_loadb(quote, after - quote, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
-    const iso_status status = string ? iso_append(text, json_string_value(string), json_string_length(string))
+    const iso_status status = string ? iso_extend(text, json_string_value(string), json_string_length(string))
                                      : iso_fail(ISO_INVALID, "a string has a wrong escape");
     json_decref(string);
     return status;

@@ -15,14 +15,14 @@ static iso_status put(iso_draft *draft, const char *text, size_t length, iso_pie
 {
     for (size_t i = 0; draft->keeps_origins && i < length; i++)
         ISO_TRY(iso_push(&draft->origins, iso_origin(source, at)));
-    return iso_append(&draft->text, text, length);
+    return iso_extend(&draft->text, text, length);
 }
 
 static iso_status keep(iso_draft *draft, iso_piece source, size_t begin, size_t end)
 {
     for (size_t at = begin; draft->keeps_origins && at < end; at++)
         ISO_TRY(iso_push(&draft->origins, iso_origin(source, at)));
-    return iso_append(&draft->text, source.text + begin, end - begin);
+    return iso_extend(&draft->text, source.text + begin, end - begin);
 }
 
 static iso_status put_character(iso_draft *draft, int32_t character, iso_piece source, size_t at)

@@ -51,7 +51,7 @@ iso_status iso_vocabulary_add(iso_vocabulary *vocabulary, const char *spelling, 
         ISO_TRY(grow_slots(vocabulary));
     while (vocabulary->tokens.count <= (size_t)id)
         ISO_TRY(iso_push(&vocabulary->tokens, (iso_token){0}));
-    ISO_TRY(iso_append(&vocabulary->spellings, spelling, length));
+    ISO_TRY(iso_extend(&vocabulary->spellings, spelling, length));
     ISO_TRY(iso_push(&vocabulary->spellings, '\0'));
     vocabulary->tokens.items[id] = (iso_token){start, length, .defined = true};
     *slot_of(vocabulary, spelling, length) = (int32_t)id;
