@@ -7,7 +7,7 @@
 
 #include "output.h"
 
-static bool show_download(void *context, const char *file, uint64_t done, uint64_t total)
+bool cli_show_download(void *context, const char *file, uint64_t done, uint64_t total)
 {
     (void)context;
     static const char BAR[] = "########################";
@@ -22,7 +22,7 @@ static bool show_download(void *context, const char *file, uint64_t done, uint64
 
 int cli_resolve(const char *name, bool skip_weights, iso_location *location)
 {
-    const iso_hub_options options = {.skip_weights = skip_weights, .progress = show_download};
+    const iso_hub_options options = {.skip_weights = skip_weights, .progress = cli_show_download};
     return cli_check(iso_hub_resolve(name, &options, location));
 }
 

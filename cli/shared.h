@@ -39,6 +39,8 @@ typedef struct {
         {0}}}
 /* clang-format on */
 
+iso_download_progress cli_show_download;
+
 /* Finds a folder or a hub name, and shows the progress of any download. */
 int cli_resolve(const char *name, bool skip_weights, iso_location *location);
 

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import runs
 import small_models
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -70,3 +71,9 @@ def make_model(tmp_path_factory):
         return folders[key]
 
     return make
+
+
+@pytest.fixture
+def train(isobit, make_model, tmp_path):
+    """train("a", steps=3) trains a small Llama on ten rows, and gives the run's folder."""
+    return runs.Trainer(isobit, make_model(), tmp_path)

@@ -1,0 +1,32 @@
+/* Folders of files that are written aside, listed with their digests, and then put in place. */
+#ifndef ISO_RUN_FILES_H
+#define ISO_RUN_FILES_H
+
+#include "base/file.h"
+#include "formats/json.h"
+
+typedef iso_status iso_name_visitor(void *context, const char *folder, const char *name);
+
+/* Visits a folder's entries in order of name, until one fails. An absent folder has none. */
+iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context);
+
+/* A listing is a JSON object from file names to their SHA-256. These leave the names that it has already. */
+iso_status iso_list_file(json_t *listing, const char *folder, const char *name);
+iso_status iso_list_folder(json_t *listing, const char *folder);
+
+/* ISO_MISMATCH if a file is absent or has another digest. */
+iso_status iso_check_listed(const json_t *listing, const char *folder, const char *name);
+
+iso_status iso_move_listed(json_t *listing, const char *from, const char *to);
+iso_status iso_remove_listed(json_t *listing, const char *folder);
+
+/* Makes an empty folder inside `parent`, in place of any that an interrupted save left. */
+iso_status iso_stage_open(const char *parent, char stage[PATH_MAX]);
+
+/* Removes the files in a folder that only this library writes to, and the folder. It keeps the last error. */
+void iso_stage_discard(const char *stage);
+
+/* Removes what an interrupted save left inside `parent`. */
+void iso_stage_sweep(const char *parent);
+
+#endif

@@ -1,0 +1,250 @@
+#include "run/job.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "formats/safetensors.h"
+#include "run/schedule.h"
+
+enum { DEFAULT_SEQ_LEN = 1024 };
+
+iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_run_callbacks *callbacks)
+{
+    *job = (iso_job){0};
+    if (callbacks)
+        job->callbacks = *callbacks;
+    iso_recipe *recipe = &job->recipe;
+    ISO_TRY(iso_settings_recipe(settings, recipe));
+    if (!recipe->model_name || !recipe->data.path)
+        return iso_fail(ISO_INVALID, "a run needs --%s", recipe->model_name ? "data" : "model");
+    const int64_t batch_size = (int64_t)recipe->trainer.batch_size * recipe->accumulation;
+    if ((double)batch_size > iso_find_field("batch-size")->max)
+        return iso_fail(ISO_INVALID, "%" PRId64 " examples in an update are too many; lower --batch-size",
+                        batch_size);
+    recipe->trainer.batch_size = (int)batch_size;
+    recipe->model.init_seed = recipe->trainer.seed;
+    return ISO_OK;
+}
+
+void iso_job_close(iso_job *job)
+{
+    free(job->documents);
+    iso_trainer_close(job->trainer);
+    iso_order_close(&job->order);
+    iso_data_close(job->eval_data);
+    iso_data_close(job->data);
+    iso_tokenizer_close(job->tokenizer);
+    iso_model_close(job->model);
+}
+
+static iso_status open_model(iso_job *job, iso_runtime *runtime)
+{
+    const iso_recipe *recipe = &job->recipe;
+    const iso_hub_options hub = {recipe->model.init, job->callbacks.download, job->callbacks.context};
+    ISO_TRY(iso_hub_resolve(recipe->model_name, &hub, &job->location));
+    ISO_TRY(iso_model_open(runtime, job->location.folder, &recipe->model, &job->model));
+    if (iso_folder_has(job->location.folder, "tokenizer.json"))
+        ISO_TRY(iso_tokenizer_open(job->location.folder, &job->tokenizer));
+    return ISO_OK;
+}
+
+static iso_status open_data(iso_job *job)
+{
+    const iso_recipe *recipe = &job->recipe;
+    iso_data_options options = recipe->data;
+    options.seq_len = recipe->trainer.seq_len;
+    options.vocab_size = iso_model_describe(job->model).vocabulary;
+    options.model_folder = job->location.folder;
+    ISO_TRY(iso_data_open(&options, job->tokenizer, &job->data));
+    if (recipe->eval_data)
+        options.path = recipe->eval_data;
+    if (iso_data_has_valid_split(options.path))
+        options.split = ISO_SPLIT_VALID;
+    if (recipe->eval_data || (options.split == ISO_SPLIT_VALID && recipe->eval_split == ISO_UNSET))
+        ISO_TRY(iso_data_open(&options, job->tokenizer, &job->eval_data));
+    return ISO_OK;
+}
+
+iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
+{
+    iso_recipe *recipe = &job->recipe;
+    ISO_TRY(open_model(job, runtime));
+    const iso_model_info model = iso_model_describe(job->model);
+    if (recipe->trainer.seq_len == ISO_UNSET)
+        recipe->trainer.seq_len = ISO_MIN(DEFAULT_SEQ_LEN, model.max_positions);
+    ISO_TRY(open_data(job));
+    ISO_TRY(iso_order_open(recipe, iso_data_count(job->data), &job->order));
+    job->held_out = job->eval_data ? iso_data_count(job->eval_data) : job->order.held_count;
+    return iso_settle_schedule(recipe, model.parameters, job->order.count, job->held_out);
+}
+
+iso_status iso_job_open_trainer(iso_job *job)
+{
+    job->documents = calloc(job->recipe.trainer.batch_size, sizeof *job->documents);
+    if (!job->documents)
+        return iso_no_memory();
+    return iso_trainer_open(job->model, &job->recipe.trainer, &job->trainer);
+}
+
+void iso_job_announce(const iso_job *job, int64_t first_step, int64_t last_step)
+{
+    const iso_recipe *recipe = &job->recipe;
+    const iso_run_plan plan = {
+        .steps = recipe->steps,
+        .first_step = first_step,
+        .last_step = last_step,
+        .parameters = iso_model_describe(job->model).parameters,
+        .examples = job->order.count,
+        .held_out = job->held_out,
+        .data = iso_data_statistics(job->data),
+        .steps_per_epoch = ISO_CEIL_DIV(job->order.count, recipe->trainer.batch_size),
+        .batch_size = recipe->trainer.batch_size,
+        .seq_len = recipe->trainer.seq_len,
+        .learning_rate = recipe->learning_rate,
+    };
+    if (job->callbacks.start)
+        job->callbacks.start(job->callbacks.context, &plan);
+}
+
+void iso_job_notice(const iso_job *job, const char *format, ...)
+{
+    char text[2 * PATH_MAX];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (job->callbacks.notice)
+        job->callbacks.notice(job->callbacks.context, text);
+}
+
+bool iso_job_should_stop(const iso_job *job)
+{
+    return job->callbacks.stop && job->callbacks.stop(job->callbacks.context);
+}
+
+double iso_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static iso_document document_at(const iso_data *data, int64_t index)
+{
+    const iso_example example = iso_data_example(data, index);
+    return (iso_document){example.ids, example.is_target, example.length};
+}
+
+iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row)
+{
+    const double start = iso_seconds(), rate = iso_learning_rate(&job->recipe, step);
+    const int64_t *examples;
+    const int count = iso_order_batch(&job->order, step, &examples);
+    for (int i = 0; i < count; i++)
+        job->documents[i] = document_at(job->data, examples[i]);
+    iso_step_result result;
+    ISO_TRY(iso_trainer_step(job->trainer, job->documents, count, step, rate, &result));
+    *row = (iso_run_step){.step = step,
+                          .loss = result.loss,
+                          .learning_rate = rate,
+                          .grad_norm = result.grad_norm,
+                          .tokens = result.tokens,
+                          .targets = result.targets,
+                          .seconds = iso_seconds() - start};
+    memcpy(row->digest, result.digest, sizeof row->digest);
+    return ISO_OK;
+}
+
+bool iso_job_evaluates(const iso_job *job, int64_t step)
+{
+    const int every = job->recipe.eval_every;
+    return job->held_out && (step == job->recipe.steps || (every && step % every == 0));
+}
+
+static iso_document held_out_document(const iso_job *job, int64_t index)
+{
+    return job->eval_data ? document_at(job->eval_data, index)
+                          : document_at(job->data, job->order.examples[job->order.count + index]);
+}
+
+iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
+{
+    double sum = 0;
+    int64_t targets = 0;
+    for (int64_t done = 0; done < job->held_out;) {
+        if (iso_job_should_stop(job))
+            return iso_fail(ISO_STOPPED, "stopped in the evaluation after step %" PRId64, row->step);
+        int count = 0;
+        while (count < job->recipe.trainer.batch_size && done < job->held_out)
+            job->documents[count++] = held_out_document(job, done++);
+        iso_step_result result;
+        ISO_TRY(iso_trainer_evaluate(job->trainer, job->documents, count, &result));
+        for (int64_t i = 0; i < result.targets; i++)
+            sum -= result.logprobs[i];
+        targets += result.targets;
+        if (job->callbacks.evaluate)
+            job->callbacks.evaluate(job->callbacks.context, done, job->held_out);
+    }
+    if (!isfinite(sum))
+        return iso_fail(ISO_DIVERGED, "the held-out loss after step %" PRId64 " is not finite", row->step);
+    row->eval_loss = sum / (double)targets;
+    row->evaluated = true;
+    return ISO_OK;
+}
+
+static iso_status save_chat(const iso_job *job, const char *folder)
+{
+    const iso_chat_options *options = &job->recipe.data.chat;
+    iso_chat *chat;
+    ISO_TRY(iso_chat_open(job->location.folder, options, &chat));
+    const iso_status status = iso_chat_has_template(chat) ? iso_chat_save(chat, folder) : ISO_OK;
+    iso_chat_close(chat);
+    return status;
+}
+
+static bool is_finite(const iso_stored_tensor *tensor)
+{
+    float values[1 << 14];
+    int finite = 1;
+    for (size_t first = 0; first < tensor->count; first += ISO_COUNT(values)) {
+        const size_t count = ISO_MIN(ISO_COUNT(values), tensor->count - first);
+        iso_stored_read(tensor, first, count, values);
+        for (size_t i = 0; i < count; i++)
+            finite &= fabsf(values[i]) <= FLT_MAX;
+    }
+    iso_stored_release(tensor, 0, tensor->count);
+    return finite;
+}
+
+/* An update can overflow although its loss and gradients were finite, and only the next step would show it.
+ */
+static iso_status check_finite(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    iso_safetensors *weights;
+    ISO_TRY(iso_path_join(path, folder, name));
+    ISO_TRY(iso_safetensors_open(path, &weights));
+    iso_status status = ISO_OK;
+    for (size_t i = 0; !status && i < iso_safetensors_count(weights); i++)
+        if (!is_finite(iso_safetensors_at(weights, i)))
+            status = iso_fail(ISO_DIVERGED, "%s is not finite", iso_safetensors_at(weights, i)->name);
+    iso_safetensors_close(weights);
+    return status;
+}
+
+iso_status iso_job_save_model(iso_job *job, const char *folder, iso_save_dtype dtype, iso_train_result *saved)
+{
+    ISO_TRY(iso_model_save(job->model, folder, dtype, saved->sha256));
+    snprintf(saved->weights_file, sizeof saved->weights_file, "%s",
+             iso_folder_has(folder, ISO_WEIGHTS_FILE) ? ISO_WEIGHTS_FILE : "adapter_model.safetensors");
+    ISO_TRY(check_finite(folder, saved->weights_file));
+    return save_chat(job, folder);
+}

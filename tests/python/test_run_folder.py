@@ -1,0 +1,89 @@
+"""A run never costs the user a file."""
+
+import fcntl
+import os
+import shutil
+
+import pytest
+from runs import checkpoint_steps, outcome, snapshot
+
+
+def test_a_run_is_not_overwritten_unasked(train):
+    run = train(save_every=2)
+    before = snapshot(run)
+    assert "--overwrite" in train.fails(seed=1)
+    assert snapshot(run) == before
+
+
+def test_overwrite_removes_only_what_the_run_wrote(train):
+    run = train(save_every=2)
+    mine = ["notes.txt", "checkpoints/notes.txt", "checkpoints/step-000002/scores.txt"]
+    for name in mine:
+        (run / name).write_text("mine")
+    data = shutil.copy(train.data, run / "train.jsonl")
+    train(overwrite=True, seed=1, data=data)
+    assert outcome(run) == outcome(train("fresh", seed=1))
+    assert set(snapshot(run)) == {*snapshot(train.root / "fresh"), *mine, "train.jsonl"}
+    train(overwrite=True, save_every=2)
+    assert checkpoint_steps(run) == [2, 4] and (run / mine[2]).read_text() == "mine"
+    train.isobit("verify", run)
+
+
+def test_overwrite_keeps_the_run_if_the_new_one_cannot_start(train, tmp_path):
+    run = train()
+    before = snapshot(run)
+    (tmp_path / "bad.jsonl").write_text('{"input_ids": [1, 2]}\n{"input_ids": [1, 99999]}\n')
+    assert "bad.jsonl:2" in train.fails(overwrite=True, data=tmp_path / "bad.jsonl")
+    assert snapshot(run) == before
+
+
+def test_overwrite_never_destroys_an_input(train, tmp_path):
+    run = train(save_every=2)
+    before = snapshot(run)
+    (tmp_path / "link").symlink_to(run)
+    (tmp_path / "links").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / "links" / name).symlink_to(run / name)
+    for model in (run, tmp_path / "link", run / "checkpoints/step-000002", tmp_path / "links"):
+        assert "input" in train.fails(overwrite=True, model=model)
+    assert "input" in train.fails(overwrite=True, data=run / "log.jsonl", text_column="digest")
+    assert snapshot(run) == before
+
+
+def test_a_model_that_no_run_wrote_is_never_replaced(train, make_model, tmp_path):
+    sharded = shutil.copytree(make_model(max_shard_size="100KB"), tmp_path / "run")
+    before = snapshot(sharded)
+    assert "no isobit run wrote" in train.fails(overwrite=True)
+    assert snapshot(sharded) == before
+
+
+def test_shards_train_as_one_file_does_and_a_missing_one_is_named(train, make_model, tmp_path):
+    model = shutil.copytree(make_model(max_shard_size="100KB"), tmp_path / "model")
+    assert outcome(train("shards", model=model)) == outcome(train("whole"))
+    shard = sorted(model.glob("model-*"))[1]
+    shard.unlink()
+    assert shard.name in train.fails(model=model)
+
+
+def test_a_folder_with_unrelated_files_is_fine(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/train.log").write_text("mine")
+    assert (train() / "train.log").read_text() == "mine"
+
+
+def test_a_locked_folder_is_refused_and_a_stale_lock_is_not(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    with open(tmp_path / "run/.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another run is writing there" in train.fails(overwrite=True)
+    assert not (train() / ".lock").exists()
+
+
+def test_a_folder_that_cannot_be_made_is_found_before_the_inputs_are_read(train):
+    assert "rows.jsonl: cannot make the folder" in train.fails("rows.jsonl/run", model=train.root / "absent")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any folder")
+def test_a_read_only_folder_is_found_before_the_inputs_are_read(train, tmp_path):
+    (tmp_path / "run").mkdir(mode=0o555)
+    assert "cannot write there" in train.fails(model=tmp_path / "absent")
