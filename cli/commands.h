@@ -7,5 +7,9 @@ typedef int cli_command(int argc, const char **argv);
 /* Declare each as `cli_command cli_name;` and give it a row in main.c. */
 
 cli_command cli_tokenize;
+cli_command cli_train;
+cli_command cli_verify;
+cli_command cli_diff;
+cli_command cli_report;
 
 #endif
