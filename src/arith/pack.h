@@ -42,6 +42,13 @@ ISO_INLINE float iso_round(float x, float inverse)
     return fmaf(x, inverse, ISO_ROUNDER) - ISO_ROUNDER;
 }
 
+/* What a pack stores of a rounded value: as fp16 does, it takes an odd integer past 2048 to the nearest
+ * multiple of 4. A block has at most three of them, which the margin in ISO_NORM_STEP covers. */
+ISO_INLINE float iso_half_integer(float rounded)
+{
+    return fabsf(rounded) > 2048 ? (rounded + 2 * ISO_ROUNDER) - 2 * ISO_ROUNDER : rounded;
+}
+
 /* `key` is the site's key under the tile's; `row` counts within the tile. */
 ISO_INLINE uint32_t iso_row_noise(uint32_t key, int row)
 {

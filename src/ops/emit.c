@@ -9,7 +9,7 @@ void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOC
 
 int16_t iso_packed(float x, float scale)
 {
-    return (int16_t)(isnan(scale) ? 0 : iso_round(x, 1 / scale));
+    return (int16_t)(isnan(scale) ? 0 : iso_half_integer(iso_round(x, 1 / scale)));
 }
 
 static int16_t packed_at(const iso_call *call, int row, int col, float scale)
@@ -19,7 +19,7 @@ static int16_t packed_at(const iso_call *call, int row, int col, float scale)
         return iso_packed(x, scale);
     const uint32_t key = iso_dither_key(call, row / ISO_BLOCK);
     const float dither = iso_dither(iso_row_noise(key, row % ISO_BLOCK) + iso_column_noise(key, col));
-    return (int16_t)iso_round_dithered(x, 1 / scale, dither);
+    return (int16_t)iso_half_integer(iso_round_dithered(x, 1 / scale, dither));
 }
 
 static void pack_rows(const iso_call *call, const iso_view *x, const iso_view *pack)
