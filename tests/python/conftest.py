@@ -1,5 +1,6 @@
 """Fixtures: the command, and small random models that transformers writes."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import runs
 import small_models
+from probe import ask
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -77,3 +79,9 @@ def make_model(tmp_path_factory):
 def train(isobit, make_model, tmp_path):
     """train("a", steps=3) trains a small Llama on ten rows, and gives the run's folder."""
     return runs.Trainer(isobit, make_model(), tmp_path)
+
+
+@pytest.fixture(scope="session")
+def probe(isobit):
+    """probe(requests, model=folder, ...) gives the answers of the isobit-probe beside the command."""
+    return functools.partial(ask, isobit.path.parent)

@@ -40,6 +40,15 @@ def sample_text(words, seed=0):
     return "".join(word + chance.choices([" ", ", ", ".\n"], [8, 1, 1])[0] for word in chosen)
 
 
+def random_documents(lengths, seed=0):
+    chance = random.Random(seed)
+    return [chance.choices(range(VOCABULARY), k=length) for length in lengths]
+
+
+def write_ids(path, documents):
+    return write_jsonl(path, ({"input_ids": ids} for ids in documents))
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
