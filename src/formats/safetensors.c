@@ -352,6 +352,7 @@ const char *iso_safetensors_file(const iso_safetensors *set, size_t index)
     return index < set->shards.count ? set->shards.items[index].path : NULL;
 }
 
+/* Has no subnormal operand, so a host program that flushes them to zero still loads the same weights. */
 static uint32_t widen_f16(uint16_t half)
 {
     const uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7FFF;

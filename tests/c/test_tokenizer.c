@@ -9,7 +9,7 @@
 #include "isobit/tokenizer.h"
 
 /* Ids below 256 are the bytes. */
-enum { SPACE = 256, A, B, SPACE_A, SPACE_B, BOS, EOS };
+enum { SPACE = 256, A, B, SPACE_A, SPACE_B, BOS, EOS, WORD };
 
 #define UNKNOWN "\xEF\xBF\xBD"
 #define IDS(...) (int32_t[]){__VA_ARGS__}, ISO_COUNT(((int32_t[]){__VA_ARGS__}))
@@ -24,7 +24,8 @@ static iso_tokenizer *open_like_llama2(void)
         "{'model': {'byte_fallback': true, 'merges': ['▁ a', '▁ b'],"
         "           'vocab': {%s '▁':256, 'a':257, 'b':258, '▁a':259, '▁b':260}},"
         " 'added_tokens': [{'id': 261, 'content': '<s>', 'special': true},"
-        "                  {'id': 262, 'content': '</s>', 'special': true}],"
+        "                  {'id': 262, 'content': '</s>', 'special': true},"
+        "                  {'id': 263, 'content': 'word', 'normalized': true}],"
         " 'normalizer': {'type': 'Sequence', 'normalizers': [{'type': 'NFC'}, {'type': 'Prepend', 'prepend': "
         "'▁'},"
         "     {'type': 'Replace', 'pattern': {'String': ' '}, 'content': '▁'}]},"
@@ -46,10 +47,10 @@ static void tokens_can_be_looked_up(void **state)
     (void)state;
     iso_tokenizer *tokenizer = open_like_llama2();
     assert_true(iso_tokenizer_bos(tokenizer) == BOS && iso_tokenizer_eos(tokenizer) == EOS);
-    assert_int_equal(iso_tokenizer_size(tokenizer), EOS + 1);
+    assert_int_equal(iso_tokenizer_size(tokenizer), WORD + 1);
     assert_true(iso_token_id(tokenizer, "▁b") == SPACE_B && iso_token_id(tokenizer, "c") == -1);
     assert_true(iso_token_is_special(tokenizer, EOS) && !iso_token_is_special(tokenizer, A));
-    assert_null(iso_token_spelling(tokenizer, EOS + 1));
+    assert_null(iso_token_spelling(tokenizer, WORD + 1));
     iso_tokenizer_close(tokenizer);
 }
 
@@ -117,7 +118,7 @@ static void streams_give_whole_characters_and_the_right_first_space(void **state
     (void)state;
     iso_tokenizer *tokenizer = open_like_llama2();
     expect_stream(tokenizer, IDS(BOS), IDS(SPACE_A, SPACE_B), "a| b|");
-    expect_stream(tokenizer, IDS(BOS, SPACE_A), IDS(SPACE_B, EOS, EOS + 1), " b|||");
+    expect_stream(tokenizer, IDS(BOS, SPACE_A), IDS(SPACE_B, EOS, WORD, WORD + 1), " b|| word||");
     expect_stream(tokenizer, IDS(A), IDS(0xE2, 0x82, 0xAC), "||€|");
     expect_stream(tokenizer, IDS(0xE2), IDS(0x82, 0xAC), "|€|");
     expect_stream(tokenizer, IDS(A), IDS(0xE2, 0x82), "||" UNKNOWN);

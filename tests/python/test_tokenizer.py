@@ -92,6 +92,15 @@ def test_space_after_a_special_token(tokenize):
     assert tokenize({**base, "pre_tokenizer": first}, "a</s>b") == [3, 5, 2]
 
 
+def test_letters_and_numbers_are_those_of_unicode_16(tokenize):
+    tokenizer = json.loads(trained("llama3").to_str())
+    tokenizer["pre_tokenizer"]["pretokenizers"][0].update(
+        pattern={"Regex": r"[^\p{L}\p{N}]+"}, behavior="Removed"
+    )
+    text = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x32400)]))
+    assert tokenize(tokenizer, text) == Tokenizer.from_str(json.dumps(tokenizer)).encode(text).ids
+
+
 def test_merges_in_any_order_of_rank(tokenize):
     """Converted SentencePiece models list merges that make a token before those that make its parts."""
     chance = random.Random(4)

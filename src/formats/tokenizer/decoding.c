@@ -100,6 +100,18 @@ static iso_status append_replaced(iso_text *bytes, const char *spelling, size_t 
     return iso_extend(bytes, spelling, end - spelling);
 }
 
+/* Such a token stands for its normalized spelling, which may start with a space. */
+static iso_status append_normalized(iso_tokenizer *tokenizer, const char *spelling, size_t length,
+                                    const decoder_rules *rules)
+{
+    iso_text text = {0};
+    iso_status status = iso_tokenizer_normalize(tokenizer, spelling, length, &text);
+    if (!status && text.count)
+        status = append_replaced(&tokenizer->decoding.bytes, text.items, text.count, rules);
+    free(text.items);
+    return status;
+}
+
 static iso_status append_token(iso_tokenizer *tokenizer, const decoder_rules *rules, int32_t id)
 {
     iso_text *bytes = &tokenizer->decoding.bytes;
@@ -113,6 +125,8 @@ static iso_status append_token(iso_tokenizer *tokenizer, const decoder_rules *ru
     /* An added token is plain text, even where all its characters are in the byte alphabet. */
     if (rules->byte_level && !token->only_added)
         return append_byte_level(bytes, spelling, token->length);
+    if (token->normalized)
+        return append_normalized(tokenizer, spelling, token->length, rules);
     return append_replaced(bytes, spelling, token->length, rules);
 }
 

@@ -53,8 +53,10 @@ static iso_status add_token(iso_tokenizer *tokenizer, const json_t *description,
         vocabulary->tokens.items[token.id].only_added = true;
     }
     const bool special = iso_json_flag(description, "special", false);
-    vocabulary->tokens.items[token.id].special = special;
-    if (!iso_json_flag(description, "normalized", !special))
+    iso_token *entry = &vocabulary->tokens.items[token.id];
+    entry->special = special;
+    entry->normalized = iso_json_flag(description, "normalized", !special);
+    if (!entry->normalized)
         return iso_added_insert(&tokenizer->raw_tokens, content, length, token);
     iso_text normalized = {0};
     iso_status status = iso_tokenizer_normalize(tokenizer, content, length, &normalized);

@@ -8,30 +8,56 @@
 /* PCRE2's own \s also takes U+180E, which Unicode no longer counts as a space. */
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
 
-static const char *respell_escape(char letter, bool in_class)
+/* Hugging Face's tokenizers knows Unicode 16, and PCRE2 may know only 14. Naming what came in between keeps
+ * ids from depending on which PCRE2 is installed. */
+#define LETTERS                                                                                      \
+    "\\p{L}\\x{1C89}-\\x{1C8A}\\x{A7CB}-\\x{A7CD}\\x{A7DA}-\\x{A7DC}\\x{105C0}-\\x{105F3}"           \
+    "\\x{10D4A}-\\x{10D65}\\x{10D6F}-\\x{10D85}\\x{10EC2}-\\x{10EC4}\\x{1123F}-\\x{11240}"           \
+    "\\x{11380}-\\x{11389}\\x{1138B}\\x{1138E}\\x{11390}-\\x{113B5}\\x{113B7}\\x{113D1}\\x{113D3}"   \
+    "\\x{11BC0}-\\x{11BE0}\\x{11F02}\\x{11F04}-\\x{11F10}\\x{11F12}-\\x{11F33}\\x{1342F}"            \
+    "\\x{13441}-\\x{13446}\\x{13460}-\\x{143FA}\\x{16100}-\\x{1611D}\\x{16D40}-\\x{16D6C}\\x{18CFF}" \
+    "\\x{1B132}\\x{1B155}\\x{1DF25}-\\x{1DF2A}\\x{1E030}-\\x{1E06D}\\x{1E4D0}-\\x{1E4EB}"            \
+    "\\x{1E5D0}-\\x{1E5ED}\\x{1E5F0}\\x{2B739}\\x{2EBF0}-\\x{2EE5D}\\x{31350}-\\x{323AF}"
+#define NUMBERS                                                                                  \
+    "\\p{N}\\x{10D40}-\\x{10D49}\\x{116D0}-\\x{116E3}\\x{11BF0}-\\x{11BF9}\\x{11F50}-\\x{11F59}" \
+    "\\x{16130}-\\x{16139}\\x{16D70}-\\x{16D79}\\x{1CCF0}-\\x{1CCF9}\\x{1D2C0}-\\x{1D2D3}"       \
+    "\\x{1E4F0}-\\x{1E4F9}\\x{1E5F1}-\\x{1E5FA}"
+
+static const struct {
+    const char *escape, *alone, *in_class;
+} respellings[] = {
+    {"\\s", "[" SPACES "]", SPACES},
+    {"\\S", "[^" SPACES "]", "\\P{White_Space}"},
+    {"\\p{L}", "[" LETTERS "]", LETTERS},
+    {"\\p{N}", "[" NUMBERS "]", NUMBERS},
+};
+
+/* Appends what starts at `*at`, and moves past it. */
+static iso_status translate_item(const char **at, bool in_class, iso_text *translated)
 {
-    if (letter == 's')
-        return in_class ? SPACES : "[" SPACES "]";
-    if (letter == 'S')
-        return in_class ? "\\P{White_Space}" : "[^" SPACES "]";
-    return NULL;
+    const char *item = *at;
+    for (size_t i = 0; i < ISO_COUNT(respellings); i++)
+        if (strncmp(item, respellings[i].escape, strlen(respellings[i].escape)) == 0) {
+            const char *respelled = in_class ? respellings[i].in_class : respellings[i].alone;
+            *at += strlen(respellings[i].escape);
+            return iso_extend(translated, respelled, strlen(respelled));
+        }
+    const bool escaped = item[0] == '\\' && item[1];
+    /* PCRE2 would accept these and give them another meaning. */
+    if ((escaped && strchr("wWbBhH", item[1])) || (in_class && (*item == '[' || strncmp(item, "&&", 2) == 0)))
+        return iso_fail(ISO_UNSUPPORTED, "\"%.2s\" is not implemented in a pattern", item);
+    *at += escaped ? 2 : 1;
+    return iso_extend(translated, item, *at - item);
 }
 
 static iso_status translate(const char *source, iso_text *translated)
 {
-    bool in_class = false;
-    for (const char *at = source; *at;) {
-        const size_t size = at[0] == '\\' && at[1] ? 2 : 1;
-        const char *respelled = size == 2 ? respell_escape(at[1], in_class) : NULL;
-        /* PCRE2 would accept these and give them another meaning. */
-        if ((size == 2 && strchr("wWbBhH", at[1])) ||
-            (in_class && (*at == '[' || (at[0] == '&' && at[1] == '&'))))
-            return iso_fail(ISO_UNSUPPORTED, "\"%.2s\" is not implemented in the pattern \"%s\"", at, source);
-        ISO_TRY(iso_extend(translated, respelled ? respelled : at, respelled ? strlen(respelled) : size));
-        in_class = *at == '[' || (in_class && *at != ']');
-        at += size;
+    for (bool in_class = false; *source;) {
+        const char first = *source;
+        ISO_TRY(translate_item(&source, in_class, translated));
+        in_class = first == '[' || (in_class && first != ']');
     }
-    return ISO_OK;
+    return iso_push(translated, '\0');
 }
 
 static iso_status pcre_failure(const char *what, const char *source, int code)
@@ -65,8 +91,6 @@ iso_status iso_pattern_compile(const char *source, bool literal, pcre2_code **pa
         return compile(source, source, PCRE2_LITERAL, pattern);
     iso_text translated = {0};
     iso_status status = translate(source, &translated);
-    if (!status)
-        status = iso_push(&translated, '\0');
     if (!status)
         status =
             compile(source, translated.items, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, pattern);

@@ -10,6 +10,7 @@ enum { ISO_NO_TOKEN = -1, ISO_MAX_TOKENS = 1 << 22 };
 typedef struct {
     uint32_t start, length; /* in `spellings` */
     bool defined, special;
+    bool normalized; /* an added token that is looked for in normalized text */
     bool only_added; /* BPE never gives it */
 } iso_token;
 
