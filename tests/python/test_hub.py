@@ -149,3 +149,29 @@ def test_a_mistyped_path_stays_off_the_network(hub, isobit, tmp_path, path):
     (tmp_path / "runs").mkdir()
     assert "no such folder" in isobit.fails("tokenize", "--model", path, cwd=tmp_path)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_weights_are_fetched_whole_or_in_shards(hub, isobit, make_model, shard_size):
+    folder = make_model(max_shard_size=shard_size)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.commits[COMMIT] = {**files, "pytorch_model.bin": b"the same weights"}
+    generate = ("generate", "--prompt", "the river", "--max-tokens", 2, "--seed", 1, "--model")
+    last = max(name for name in files if name.endswith(".safetensors"))
+    hub.cut = {last: 100}
+    assert f"{last} broke off" in isobit.fails(*generate, NAME)
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert f"{last} is not in the cache" in isobit.fails(*generate, f"{NAME}@{COMMIT}", env=offline)
+    hub.cut = {}
+    expected = isobit.json(*generate, folder)
+    assert isobit.json(*generate, NAME) == expected
+    assert hub.downloaded() == set(files)
+    hub.requests.clear()
+    assert isobit.json(*generate, NAME) == expected
+    assert hub.requests == []
+
+
+def test_an_adapters_files_are_fetched(hub, isobit):
+    hub.commits[COMMIT] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"-", "README.md": b"-"}
+    assert "it is an adapter" in isobit.fails("generate", "--model", NAME, "--prompt", "a")
+    assert hub.downloaded() == {"adapter_config.json", "adapter_model.safetensors"}
