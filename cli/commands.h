@@ -7,6 +7,7 @@ typedef int cli_command(int argc, const char **argv);
 /* Declare each as `cli_command cli_name;` and give it a row in main.c. */
 
 cli_command cli_tokenize;
+cli_command cli_data;
 cli_command cli_train;
 cli_command cli_verify;
 cli_command cli_diff;

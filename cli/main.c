@@ -9,6 +9,7 @@ static const struct {
     cli_command *run;
     const char *summary;
 } COMMANDS[] = {
+    {"data", cli_data, "show a data set as the model will see it"},
     {"tokenize", cli_tokenize, "print the token ids of a text"},
     {0},
 };

@@ -60,6 +60,12 @@ typedef struct {
 
 typedef struct iso_data iso_data;
 
+enum { ISO_DEFAULT_SEQ_LEN = 1024 };
+
+/* For reading data without opening the model: sets `vocab_size`, and `seq_len` if it is 0, as training would,
+ * from any config.json in `model_folder`. */
+ISO_API iso_status iso_data_fit_model(iso_data_options *options);
+
 /* Checks and tokenizes every row, so a bad one is reported, with its file and line, before any work starts.
  * A data set without examples is an error. `tokenizer` may be NULL if the rows hold "input_ids". */
 ISO_API iso_status iso_data_open(const iso_data_options *options, const iso_tokenizer *tokenizer,

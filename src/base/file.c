@@ -109,6 +109,11 @@ iso_status iso_map_file(const char *path, iso_mapping *mapping)
     return status;
 }
 
+size_t iso_byte_order_mark(const char *data, size_t size)
+{
+    return size >= 3 && memcmp(data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+}
+
 void iso_unmap_file(iso_mapping *mapping)
 {
     if (mapping->size)

@@ -43,6 +43,9 @@ typedef struct {
 
 iso_status iso_map_file(const char *path, iso_mapping *mapping);
 
+/* The size of the UTF-8 byte-order mark that `data` starts with, or 0. */
+size_t iso_byte_order_mark(const char *data, size_t size);
+
 /* Accepts a zeroed mapping, and leaves one. */
 void iso_unmap_file(iso_mapping *mapping);
 

@@ -79,8 +79,7 @@ iso_status iso_json_parse(const char *text, size_t length, const char *where, si
     *value = NULL;
     if (starts_with(text, end, "\xFF\xFE") || starts_with(text, end, "\xFE\xFF"))
         return iso_fail(ISO_INVALID, "%s: is UTF-16; save it as UTF-8", where);
-    if (starts_with(text, end, "\xEF\xBB\xBF"))
-        text += 3;
+    text += iso_byte_order_mark(text, length);
     json_error_t error;
     *value = json_loadb(text, end - text, LOAD_FLAGS, &error);
     if (!*value && text < end) {

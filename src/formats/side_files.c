@@ -13,6 +13,7 @@ const char *const iso_side_files[] = {
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "chat_settings.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",

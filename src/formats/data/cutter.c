@@ -1,0 +1,105 @@
+#include "formats/data/cutter.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+
+static int64_t count_line_breaks(const iso_tokenizer *tokenizer, const iso_example *example)
+{
+    int64_t count = 0;
+    for (int i = 0; i < example->length; i++) {
+        size_t length = 0;
+        const char *bytes = iso_token_bytes(tokenizer, example->ids[i], &length);
+        while (length)
+            count += bytes[--length] == '\n';
+    }
+    return count;
+}
+
+static iso_status store_example(iso_cutter *cutter, const iso_batch *batch, size_t first, size_t length)
+{
+    uint8_t *is_target = cutter->rest.is_target.items + first;
+    iso_example example = {
+        cutter->rest.ids.items + first, is_target, (int)length, 0, batch->path, cutter->line};
+    is_target[0] = 0;
+    for (size_t i = 0; i < length; i++)
+        example.targets += is_target[i];
+    if (batch->plain_text)
+        cutter->line += count_line_breaks(batch->context->tokenizer, &example);
+    if (!example.targets && !batch->context->options->whole_rows)
+        return ISO_OK;
+    cutter->stored++;
+    return iso_store_add(cutter->store, &example);
+}
+
+static iso_status append_tokens(iso_row_tokens *rest, const iso_row_tokens *added, size_t count)
+{
+    ISO_TRY(iso_reserve(&rest->ids, count + 1));
+    ISO_TRY(iso_reserve(&rest->is_target, count + 1));
+    for (size_t i = 0; i < count; i++) {
+        rest->ids.items[rest->ids.count++] = added->ids.items[i];
+        rest->is_target.items[rest->is_target.count++] = added->is_target.items[i];
+    }
+    rest->spelled |= added->spelled;
+    return ISO_OK;
+}
+
+/* Stores every full example, and at the row's end the shorter one that is left. */
+static iso_status drain(iso_cutter *cutter, const iso_batch *batch, bool row_ends)
+{
+    iso_row_tokens *rest = &cutter->rest;
+    const size_t limit = batch->context->options->seq_len;
+    size_t done = 0;
+    while (rest->ids.count - done >= (row_ends ? 1 : limit)) {
+        const size_t length = ISO_MIN(rest->ids.count - done, limit);
+        ISO_TRY(store_example(cutter, batch, done, length));
+        done += length;
+    }
+    rest->is_target.count = rest->ids.count -= done;
+    memmove(rest->ids.items, rest->ids.items + done, rest->ids.count * sizeof(int32_t));
+    memmove(rest->is_target.items, rest->is_target.items + done, rest->ids.count);
+    return ISO_OK;
+}
+
+static iso_status add_job(iso_cutter *cutter, const iso_batch *batch, const iso_job *job)
+{
+    const iso_row_tokens *document = &job->document;
+    const size_t limit = batch->context->options->seq_len;
+    const bool truncated = !batch->plain_text && !document->divisible && document->ids.count > limit;
+    const bool row_ends = !batch->plain_text || job->record.last;
+    if (!batch->plain_text || job->record.first) {
+        cutter->line = job->record.line;
+        cutter->row_tokens = 0;
+        cutter->stored_before_row = cutter->stored;
+        cutter->rest.spelled = false;
+    }
+    cutter->row_tokens += (int64_t)document->ids.count;
+    ISO_TRY(append_tokens(&cutter->rest, document, truncated ? limit : document->ids.count));
+    ISO_TRY(drain(cutter, batch, row_ends));
+    if (row_ends) {
+        iso_data_stats *stats = cutter->stats;
+        const int64_t examples = cutter->stored - cutter->stored_before_row;
+        stats->rows++;
+        stats->skipped += !examples;
+        stats->split += examples > 1;
+        stats->truncated += examples && truncated;
+        stats->spelled += cutter->rest.spelled;
+        stats->plain_prompts += document->plain_prompt;
+        stats->longest_row = ISO_MAX(stats->longest_row, cutter->row_tokens);
+    }
+    return ISO_OK;
+}
+
+iso_status iso_cutter_add(iso_cutter *cutter, const iso_batch *batch)
+{
+    for (size_t i = 0; i < batch->jobs.count; i++)
+        ISO_TRY(add_job(cutter, batch, &batch->jobs.items[i]));
+    return ISO_OK;
+}
+
+void iso_cutter_free(iso_cutter *cutter)
+{
+    free(cutter->rest.ids.items);
+    free(cutter->rest.is_target.items);
+}

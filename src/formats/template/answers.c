@@ -1,0 +1,106 @@
+/* Which bytes of a rendered conversation the model should learn to write.
+ *
+ * An answer is all that the template wrote for an assistant's message, less the opening that a generation
+ * prompt would supply. The marks say which bytes those are, so it does not matter that a template may lay out
+ * a turn differently once others follow it. */
+#include <string.h>
+
+#include "base/error.h"
+#include "formats/template/conversation.h"
+
+static size_t turn_at(jinja_text text, size_t at)
+{
+    return text.marks[at] & JINJA_TURN;
+}
+
+static size_t first_byte_of(jinja_text text, size_t turn)
+{
+    size_t at = 0;
+    while (at < text.length && turn_at(text, at) != turn)
+        at++;
+    return at;
+}
+
+/* Where the text that follows all turns starts. */
+static size_t end_of_turns(jinja_text text)
+{
+    size_t at = text.length;
+    while (at && !turn_at(text, at - 1))
+        at--;
+    return at;
+}
+
+/* Renders the prompt of the first answer that has one, and finds where its generation prompt starts. */
+static iso_status render_opening(const iso_chat *chat, const iso_conversation *conversation, jinja_text whole,
+                                 iso_rendering *prompt, size_t *start)
+{
+    const size_t count = json_array_size(conversation->messages);
+    size_t before = 1;
+    while (before < count && !iso_is_answer(json_array_get(conversation->messages, before)))
+        before++;
+    iso_conversation shorter = *conversation;
+    shorter.messages = before < count ? json_array() : json_pack("[{ss ss}]", "role", "user", "content", "?");
+    bool no_memory = !shorter.messages;
+    for (size_t i = 0; before < count && i < before; i++)
+        no_memory |= json_array_append(shorter.messages, json_array_get(conversation->messages, i)) != 0;
+    const iso_status status = no_memory ? iso_no_memory() : iso_chat_render(chat, &shorter, true, prompt);
+    json_decref(shorter.messages);
+    ISO_TRY(status);
+    /* Some templates write the generation prompt inside their loop, where it counts as part of the last turn.
+     */
+    *start = first_byte_of(whole, before + 1);
+    if (*start > prompt->text.length || memcmp(whole.bytes, prompt->text.bytes, *start) != 0)
+        *start = end_of_turns(prompt->text);
+    return ISO_OK;
+}
+
+static void mark_turns(jinja_text text, const char *opening, size_t opening_length, const bool *trained,
+                       uint8_t *is_target)
+{
+    size_t turn = 0, matched = 0;
+    for (size_t at = 0; at < text.length; at++) {
+        if (turn_at(text, at) > turn) {
+            turn = turn_at(text, at);
+            matched = 0;
+        }
+        const bool opens = matched < opening_length && text.bytes[at] == opening[matched] &&
+                           !(text.marks[at] & JINJA_FROM_DATA);
+        matched = opens ? matched + 1 : opening_length;
+        is_target[at] = !opens && turn_at(text, at) && trained[turn_at(text, at) - 1];
+    }
+}
+
+iso_status iso_mark_answers(const iso_chat *chat, const iso_conversation *conversation,
+                            const iso_rendering *rendering, const bool *trained, uint8_t *is_target)
+{
+    const jinja_text text = rendering->text;
+    if (rendering->has_generation_blocks) {
+        for (size_t at = 0; at < text.length; at++)
+            is_target[at] =
+                (text.marks[at] & JINJA_GENERATED) && (!turn_at(text, at) || trained[turn_at(text, at) - 1]);
+        return ISO_OK;
+    }
+    const size_t count = json_array_size(conversation->messages);
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        any |= trained[i];
+        if (trained[i] && !rendering->looped[i])
+            return iso_fail(
+                ISO_UNSUPPORTED,
+                "no loop over the messages in the chat template writes message %zu, so its "
+                "tokens cannot be found; put {%% generation %%} around answers, or pass --loss-on all",
+                i + 1);
+    }
+    if (!any)
+        return ISO_OK;
+    iso_rendering prompt = {0};
+    size_t start = 0;
+    const iso_status status = render_opening(chat, conversation, text, &prompt, &start);
+    if (!status)
+        mark_turns(text, prompt.text.bytes + start, prompt.text.length - start, trained, is_target);
+    iso_rendering_free(&prompt);
+    /* A template may close the last answer only after its loop. */
+    for (size_t at = end_of_turns(text); trained[count - 1] && at < text.length; at++)
+        is_target[at] = true;
+    return status;
+}
