@@ -3,7 +3,6 @@
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "output.h"
 
@@ -14,12 +13,7 @@ int cli_open_inference(const cli_shared *shared, bool needs_tokenizer, cli_infer
     const char *folder = inference->location.folder;
     CLI_TRY(cli_open_model(shared, inference->runtime, folder, &inference->model));
     inference->info = iso_model_describe(inference->model);
-
-    char path[sizeof inference->location.folder + sizeof "/tokenizer.json"];
-    snprintf(path, sizeof path, "%s/tokenizer.json", folder);
-    if (!needs_tokenizer && access(path, F_OK) != 0)
-        return 0;
-    return cli_check(iso_tokenizer_open(folder, &inference->tokenizer));
+    return cli_open_tokenizer(folder, needs_tokenizer, &inference->tokenizer);
 }
 
 void cli_close_inference(cli_inference *inference)

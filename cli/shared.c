@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "output.h"
 
@@ -89,4 +90,12 @@ int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const char *f
 {
     const iso_model_options options = {.math = shared->math, .init = shared->init, .init_seed = shared->seed};
     return cli_check(iso_model_open(runtime, folder, &options, model));
+}
+
+int cli_open_tokenizer(const char *folder, bool needed, iso_tokenizer **tokenizer)
+{
+    char path[PATH_MAX + sizeof "/tokenizer.json"];
+    snprintf(path, sizeof path, "%s/tokenizer.json", folder);
+    *tokenizer = NULL;
+    return needed || access(path, F_OK) == 0 ? cli_check(iso_tokenizer_open(folder, tokenizer)) : 0;
 }

@@ -4,6 +4,7 @@
 
 #include "isobit/hub.h"
 #include "isobit/model.h"
+#include "isobit/tokenizer.h"
 #include "options.h"
 
 /* Zeroed, it holds the defaults. */
@@ -52,5 +53,8 @@ void cli_close_runtime(iso_runtime *runtime);
 
 /* Opens the model in `folder` with --math, --init and --seed. */
 int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const char *folder, iso_model **model);
+
+/* Unless it is `needed`, a folder without tokenizer.json gives NULL. */
+int cli_open_tokenizer(const char *folder, bool needed, iso_tokenizer **tokenizer);
 
 #endif

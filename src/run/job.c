@@ -14,8 +14,6 @@
 #include "formats/safetensors.h"
 #include "run/schedule.h"
 
-enum { DEFAULT_SEQ_LEN = 1024 };
-
 iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_run_callbacks *callbacks)
 {
     *job = (iso_job){0};
@@ -79,7 +77,7 @@ iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
     ISO_TRY(open_model(job, runtime));
     const iso_model_info model = iso_model_describe(job->model);
     if (recipe->trainer.seq_len == ISO_UNSET)
-        recipe->trainer.seq_len = ISO_MIN(DEFAULT_SEQ_LEN, model.max_positions);
+        recipe->trainer.seq_len = ISO_MIN(ISO_DEFAULT_SEQ_LEN, model.max_positions);
     ISO_TRY(open_data(job));
     ISO_TRY(iso_order_open(recipe, iso_data_count(job->data), &job->order));
     job->held_out = job->eval_data ? iso_data_count(job->eval_data) : job->order.held_count;
