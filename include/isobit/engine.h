@@ -19,6 +19,9 @@ typedef struct {
 /* Short sequences share passes, so hand over many at a time. */
 ISO_API iso_status iso_score(iso_engine *engine, const iso_scored *sequences, int count);
 
+/* Every position's logits, as `length` rows of the vocabulary's size. */
+ISO_API iso_status iso_logits(iso_engine *engine, const int32_t *ids, int length, float *logits);
+
 /* Receives each new token, an end token too, with its log-probability before temperature.
  * Returning false ends the generation. */
 typedef bool (*iso_token_callback)(void *context, int32_t token, float logprob);

@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "arith/formulas.h"
+#include "isobit/status.h"
 
 /* Every tensor is a matrix. The first four types are dense and row-major on every back end.
  * The layout of the others is each back end's own; see view.h for the reference's. */
@@ -123,11 +124,13 @@ typedef struct {
     bool decays;
 } iso_attrs;
 
-typedef struct {
+typedef struct iso_call {
     iso_op_kind kind;
     iso_attrs attrs;
     iso_view in[ISO_INPUTS], out[ISO_OUTPUTS];
     void *scratch; /* as many bytes as the back end asked for, holding anything */
+    /* Runs the call on the reference layouts. NULL if it is fused. */
+    iso_status (*reference)(const struct iso_call *call);
 } iso_call;
 
 ISO_INLINE int iso_live(const iso_view *view)

@@ -1,0 +1,167 @@
+#include "backends/host.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "graph/view.h"
+
+double iso_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* Word number `word` of the file's first line that starts with `prefix`; 0 if it is no number. */
+static size_t system_number(const char *path, const char *prefix, int word)
+{
+    FILE *file = fopen(path, "r");
+    size_t number = 0;
+    for (char line[256]; file && !number && fgets(line, sizeof line, file);) {
+        if (strncmp(line, prefix, strlen(prefix)) != 0)
+            continue;
+        char *at = line + strlen(prefix);
+        for (int i = 0; i <= word; i++)
+            number = strtoull(at, &at, 10);
+    }
+    if (file)
+        fclose(file);
+    return number;
+}
+
+int iso_host_cores(void)
+{
+    cpu_set_t allowed;
+    const size_t cores =
+        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+    const size_t quota = system_number("/sys/fs/cgroup/cpu.max", "", 0);
+    const size_t period = system_number("/sys/fs/cgroup/cpu.max", "", 1);
+    return (int)(quota && period ? ISO_MIN(cores, ISO_CEIL_DIV(quota, period)) : cores);
+}
+
+static size_t left_under(size_t limit, size_t used, size_t otherwise)
+{
+    return limit ? ISO_MIN(otherwise, limit - ISO_MIN(limit, used)) : otherwise;
+}
+
+static size_t free_bytes(iso_backend *backend)
+{
+    (void)backend;
+    size_t bytes = left_under(system_number("/proc/meminfo", "MemAvailable:", 0) * 1024, 0, SIZE_MAX);
+    bytes = left_under(system_number("/sys/fs/cgroup/memory.max", "", 0),
+                       system_number("/sys/fs/cgroup/memory.stat", "anon ", 0), bytes);
+    struct rlimit space;
+    if (!getrlimit(RLIMIT_AS, &space))
+        bytes = left_under(space.rlim_cur, system_number("/proc/self/status", "VmSize:", 0) * 1024, bytes);
+    return bytes;
+}
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* Pages cost nothing until they are touched. Huge ones spare the products most of their TLB misses. */
+static iso_status allocate(iso_backend *backend, size_t bytes, void **memory)
+{
+    (void)backend;
+    const size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0,
+                 size = ISO_ROUND_UP(bytes, (size_t)getpagesize());
+    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return iso_fail(ISO_NO_MEMORY, "out of memory: cannot get another %zu MiB",
+                        ISO_CEIL_DIV(bytes, 1 << 20));
+    const size_t lead = slack ? -(uintptr_t)start % HUGE_PAGE : 0;
+    if (lead)
+        munmap(start, lead);
+    if (slack) {
+        munmap(start + lead + size, slack - lead);
+        madvise(start + lead, size, MADV_HUGEPAGE);
+    }
+    *memory = start + lead;
+    return ISO_OK;
+}
+
+static void release(iso_backend *backend, void *memory, size_t bytes)
+{
+    (void)backend;
+    munmap(memory, bytes);
+}
+
+static iso_status copy(iso_backend *backend, void *to, const void *from, size_t bytes)
+{
+    (void)backend;
+    memcpy(to, from, bytes);
+    return ISO_OK;
+}
+
+static iso_status export_view(iso_backend *backend, const iso_view *from, const iso_view *to)
+{
+    return copy(backend, to->data, from->data, iso_reference_bytes(from));
+}
+
+static size_t no_scratch(const iso_backend *backend, const iso_call *call)
+{
+    (void)backend, (void)call;
+    return 0;
+}
+
+static bool never_fuses(const iso_backend *backend, const iso_call *call)
+{
+    (void)backend, (void)call;
+    return false;
+}
+
+static iso_status compile(iso_backend *backend, const iso_call *calls, int count, iso_program **program)
+{
+    (void)backend;
+    if (!(*program = malloc(sizeof **program)))
+        return iso_no_memory();
+    **program = (iso_program){calls, count};
+    return ISO_OK;
+}
+
+static iso_status run(iso_backend *backend, iso_program *program, double *seconds)
+{
+    (void)backend;
+    const double start = iso_seconds();
+    for (int i = 0; i < program->count; i++)
+        ISO_TRY(program->calls[i].reference(&program->calls[i]));
+    if (seconds)
+        *seconds = iso_seconds() - start;
+    return ISO_OK;
+}
+
+static void destroy(iso_backend *backend, iso_program *program)
+{
+    (void)backend;
+    free(program);
+}
+
+static void close_backend(iso_backend *backend)
+{
+    free(backend);
+}
+
+const iso_backend iso_reference_backend = {
+    .description = "cpu, reference, 1 thread",
+    .host_memory = true,
+    .pass_rows = 2048,
+    .head_rows = 512,
+    .view_bytes = iso_reference_bytes,
+    .scratch_bytes = no_scratch,
+    .fuses = never_fuses,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = copy,
+    .download = copy,
+    .export_view = export_view,
+    .compile = compile,
+    .run = run,
+    .destroy = destroy,
+    .close = close_backend,
+};

@@ -1,0 +1,21 @@
+/* What the back ends that run in the host's memory share, and the simplest of them. */
+#ifndef ISO_BACKENDS_HOST_H
+#define ISO_BACKENDS_HOST_H
+
+#include "graph/backend.h"
+
+/* A host program is just its calls. */
+struct iso_program {
+    const iso_call *calls;
+    int count;
+};
+
+/* Runs the reference kernels, unfused, on one thread. A faster back end starts from a copy of it. */
+extern const iso_backend iso_reference_backend;
+
+/* The cores that the process may use, by its affinity and its container's quota. */
+int iso_host_cores(void);
+
+double iso_seconds(void);
+
+#endif

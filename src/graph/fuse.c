@@ -1,0 +1,223 @@
+#include "graph/fuse.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+typedef struct {
+    int readers, writers;
+    iso_step *writer; /* the last so far */
+} usage;
+
+typedef struct {
+    const iso_backend *backend;
+    usage *usages;
+} fuser;
+
+static usage *usage_of(const fuser *f, const iso_tensor *t)
+{
+    return &f->usages[t->index];
+}
+
+static bool is_read(const fuser *f, const iso_tensor *t)
+{
+    return t && (usage_of(f, t)->readers || (t->storage != ISO_TEMPORARY && t->storage != ISO_CARRIED));
+}
+
+static void drop_unread_results(const fuser *f, iso_node *node)
+{
+    const int slots[] = {0, ISO_ROWS, ISO_COLUMNS};
+    for (int i = 0; node->op->has_tail && i < 3; i++)
+        if (!is_read(f, node->out[slots[i]]))
+            node->out[slots[i]] = NULL;
+}
+
+/* Leaves a dead node's step with no parts. */
+static void find_live_steps(const fuser *f, const iso_graph *g, iso_step *steps)
+{
+    for (size_t n = g->nodes.count; n-- > 0;) {
+        const iso_node *node = g->nodes.items[n];
+        bool live = false;
+        for (int i = 0; i < ISO_OUTPUTS; i++)
+            live |= is_read(f, node->out[i]);
+        steps[n] = (iso_step){node->op->kind, *node, {node}, live, n < g->repeated};
+        for (int i = 0; live && i < ISO_INPUTS; i++)
+            if (node->in[i])
+                usage_of(f, node->in[i])->readers++;
+        for (int i = ISO_ROWS; i <= ISO_COLUMNS; i++)
+            if (!is_read(f, node->out[i]))
+                steps[n].node.out[i] = NULL;
+    }
+}
+
+/* The step whose result is `x`, if `reader` may merge with it. */
+static iso_step *source_of(const fuser *f, const iso_tensor *x, const iso_step *reader)
+{
+    iso_step *source = usage_of(f, x)->writer;
+    const bool fits = source && source->node.out[0] == x && source->node.op->has_tail &&
+                      usage_of(f, x)->writers == 1 && source->repeated == reader->repeated &&
+                      source->part_count < ISO_MAX_PARTS;
+    return fits ? source : NULL;
+}
+
+static bool has_one_reader(const fuser *f, const iso_tensor *x)
+{
+    return x->storage == ISO_TEMPORARY && usage_of(f, x)->readers == 1;
+}
+
+static bool has_packs(const iso_step *step)
+{
+    return step->node.out[ISO_ROWS] || step->node.out[ISO_COLUMNS];
+}
+
+/* Replaces `first` and `second` by `merged`, in the place of `home`, if the back end takes it. */
+static iso_step *merge(const fuser *f, iso_step merged, iso_step *first, iso_step *second, iso_step *home)
+{
+    const iso_call shapes = iso_call_shapes(merged.kind, &merged.node);
+    if (!f->backend->fuses(f->backend, &shapes))
+        return second;
+    usage_of(f, first->node.out[0])->readers--;
+    merged.parts[merged.part_count++] = second->parts[0];
+    first->part_count = second->part_count = 0;
+    *home = merged;
+    return home;
+}
+
+/* A sum joins the step that makes its later operand; the earlier one is ready by then. */
+static iso_step *fuse_add(const fuser *f, iso_step *add)
+{
+    iso_tensor *x = add->node.in[0], *addend = add->node.in[ISO_ADDEND];
+    const iso_step *a = usage_of(f, x)->writer, *b = usage_of(f, addend)->writer;
+    if (b && (!a || b > a))
+        x = addend, addend = add->node.in[0];
+    iso_step *source = source_of(f, x, add);
+    if (!source || a == b || !has_one_reader(f, x) || source->node.in[ISO_ADDEND] || has_packs(source))
+        return add;
+    iso_step merged = *source;
+    merged.node.in[ISO_ADDEND] = addend;
+    merged.node.out[0] = add->node.out[0];
+    return merge(f, merged, source, add, source);
+}
+
+static iso_step *fuse_packs(const fuser *f, iso_step *pack)
+{
+    iso_step *source = source_of(f, pack->node.in[0], pack);
+    if (!source || has_packs(source))
+        return pack;
+    iso_step merged = *source;
+    merged.node.out[ISO_ROWS] = pack->node.out[ISO_ROWS];
+    merged.node.out[ISO_COLUMNS] = pack->node.out[ISO_COLUMNS];
+    merged.node.attrs.dither = pack->node.attrs.dither;
+    return merge(f, merged, source, pack, source);
+}
+
+static const struct {
+    iso_op_kind first, second, fused;
+    int slot; /* the second's input that the first makes */
+} pairs[] = {
+    {ISO_OP_PRODUCT, ISO_OP_SWIGLU, ISO_OP_PRODUCT_SWIGLU, 0},
+    {ISO_OP_PRODUCT_DX, ISO_OP_SWIGLU_GRAD, ISO_OP_DX_SWIGLU_GRAD, 1},
+    {ISO_OP_ROPE, ISO_OP_PACK_HEADS, ISO_OP_ROPE_PACK_HEADS, 0},
+};
+
+static iso_step *fuse_pair(const fuser *f, iso_step *second)
+{
+    for (size_t i = 0; i < ISO_COUNT(pairs); i++) {
+        if (second->kind != pairs[i].second)
+            continue;
+        const iso_tensor *x = second->node.in[pairs[i].slot];
+        iso_step *first = source_of(f, x, second);
+        if (!first || first->kind != pairs[i].first || !has_one_reader(f, x) || first->node.in[ISO_ADDEND] ||
+            (first->kind == ISO_OP_PRODUCT ? first->node.in[2] != NULL : has_packs(first)))
+            continue;
+        iso_step merged = *first;
+        merged.kind = pairs[i].fused;
+        merged.node.op = second->node.op;
+        merged.node.out[0] = second->node.out[0];
+        merged.node.out[1] = first->node.out[ISO_ROWS];
+        merged.node.out[ISO_ROWS] = NULL;
+        if (pairs[i].slot)
+            merged.node.in[2] = second->node.in[0];
+        /* The first's pack may have readers between the two. */
+        return merge(f, merged, first, second, merged.node.out[1] ? first : second);
+    }
+    return second;
+}
+
+iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *steps)
+{
+    fuser f = {backend, calloc(g->tensors.count + 1, sizeof(usage))};
+    if (!f.usages || iso_reserve(steps, g->nodes.count + 1)) {
+        free(f.usages);
+        return iso_no_memory();
+    }
+    find_live_steps(&f, g, steps->items);
+    for (iso_step *step = steps->items; step < steps->items + g->nodes.count; step++) {
+        if (!step->part_count)
+            continue;
+        const iso_node *node = step->parts[0];
+        iso_step *home = step->kind != ISO_OP_EMIT ? fuse_pair(&f, step)
+                         : node->in[ISO_ADDEND]    ? fuse_add(&f, step)
+                                                   : fuse_packs(&f, step);
+        for (int i = 0; i < ISO_OUTPUTS; i++)
+            if (node->out[i]) {
+                usage_of(&f, node->out[i])->writer = home;
+                usage_of(&f, node->out[i])->writers++;
+            }
+    }
+    for (size_t n = 0; n < g->nodes.count; n++) {
+        iso_step *step = &steps->items[n];
+        /* An unfused reference kernel always writes its result. */
+        if (step->part_count > 1 && has_packs(step))
+            drop_unread_results(&f, &step->node);
+        if (step->part_count)
+            steps->items[steps->count++] = *step;
+    }
+    free(f.usages);
+    return ISO_OK;
+}
+
+static const char *const names[ISO_OP_COUNT] = {
+    [ISO_OP_EMIT] = "emit",
+    [ISO_OP_PACK_WEIGHT] = "pack_weight",
+    [ISO_OP_REPACK] = "repack",
+    [ISO_OP_PRODUCT] = "product",
+    [ISO_OP_PRODUCT_DX] = "product_dx",
+    [ISO_OP_PRODUCT_DW] = "product_dw",
+    [ISO_OP_COLUMN_SUMS] = "column_sums",
+    [ISO_OP_JOIN_TILES] = "join_tiles",
+    [ISO_OP_GATHER] = "gather",
+    [ISO_OP_GATHER_GRAD] = "gather_grad",
+    [ISO_OP_ZERO] = "zero",
+    [ISO_OP_SCATTER] = "scatter",
+    [ISO_OP_RMS_NORM] = "rms_norm",
+    [ISO_OP_RMS_NORM_GRAD] = "rms_norm_grad",
+    [ISO_OP_ROPE] = "rope",
+    [ISO_OP_PACK_HEADS] = "pack_heads",
+    [ISO_OP_CACHE_STORE] = "cache_store",
+    [ISO_OP_ATTENTION] = "attention",
+    [ISO_OP_ATTENTION_GRAD] = "attention_grad",
+    [ISO_OP_SWIGLU] = "swiglu",
+    [ISO_OP_SWIGLU_GRAD] = "swiglu_grad",
+    [ISO_OP_MAP] = "map",
+    [ISO_OP_LOG_PROB] = "log_prob",
+    [ISO_OP_LOG_PROB_GRAD] = "log_prob_grad",
+    [ISO_OP_SAMPLE] = "sample",
+    [ISO_OP_SQUARES] = "squares",
+    [ISO_OP_CLIP] = "clip",
+    [ISO_OP_ADAMW] = "adamw",
+    [ISO_OP_PRODUCT_SWIGLU] = "product_swiglu",
+    [ISO_OP_DX_SWIGLU_GRAD] = "dx_swiglu_grad",
+    [ISO_OP_ROPE_PACK_HEADS] = "rope_pack_heads",
+};
+
+void iso_describe_step(const iso_step *step, char *text, size_t size)
+{
+    const iso_node *node = &step->node;
+    const iso_call shapes = iso_call_shapes(step->kind, node);
+    const iso_view *from = &shapes.in[0], *to = iso_result(&shapes);
+    snprintf(text, size, "%s%s%s%s [%d, %d] -> [%d, %d]", names[step->kind],
+             node->in[ISO_ADDEND] ? "+add" : "", node->out[ISO_ROWS] ? "+rows" : "",
+             node->out[ISO_COLUMNS] ? "+columns" : "", from->rows, from->cols, to->rows, to->cols);
+}

@@ -1,0 +1,133 @@
+#include "models/llama.h"
+
+#include <stdlib.h>
+
+#include "ops/ops.h"
+
+static iso_tensor *values_of(iso_llama *llama, const iso_parameter *p)
+{
+    if (!p)
+        return NULL;
+    iso_tensor **t = &llama->values[p - llama->model->parameters];
+    if (!*t) {
+        *t = iso_external(&llama->plan.graph, p->slices[0].name, iso_values_type(llama->model, p), p->rows,
+                          p->cols, &p->values.data);
+        (*t)->needs_grad = p->trained && llama->shape.differentiated;
+    }
+    return *t;
+}
+
+static iso_tensor *weight_of(iso_llama *llama, const iso_parameter *p)
+{
+    if (!iso_holds_pack(llama->model, p))
+        return values_of(llama, p);
+    iso_tensor **t = &llama->packs[p - llama->model->parameters];
+    if (!*t)
+        *t = iso_external(&llama->plan.graph, p->slices[0].name, ISO_WEIGHT_ROWS, p->rows, p->cols,
+                          &p->pack.data);
+    return *t;
+}
+
+static iso_tensor *project(iso_llama *llama, iso_tensor *x, iso_projection p)
+{
+    iso_tensor *weight = weight_of(llama, p.weight);
+    return iso_linear(&llama->plan.graph, x, weight, values_of(llama, p.bias));
+}
+
+static iso_tensor *normalize(iso_llama *llama, iso_tensor *x, const iso_parameter *weight)
+{
+    return iso_rms_norm(&llama->plan.graph, x, values_of(llama, weight),
+                        (float)llama->model->config.norm_eps);
+}
+
+iso_view iso_cache_shape(const iso_model *model, int pages)
+{
+    const iso_model_config *c = &model->config;
+    return (iso_view){.type = model->options.math == ISO_MATH_F32 ? ISO_F32_CACHE : ISO_PACKED_CACHE,
+                      .rows = pages * ISO_RUN,
+                      .cols = 2 * c->kv_heads * c->head_size,
+                      .head_size = c->head_size};
+}
+
+static iso_tensor *cache_of(iso_llama *llama, int layer)
+{
+    if (!llama->shape.caches)
+        return NULL;
+    const iso_view shape = iso_cache_shape(llama->model, llama->shape.cache_pages);
+    iso_tensor *cache = iso_external(&llama->plan.graph, "cache", shape.type, shape.rows, shape.cols,
+                                     &llama->shape.caches[layer].data);
+    cache->head_size = shape.head_size;
+    return cache;
+}
+
+static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
+{
+    iso_graph *g = &llama->plan.graph;
+    const iso_model_config *c = &llama->model->config;
+    const iso_layer *layer = &llama->model->layers[n];
+    const iso_heads heads = {c->heads, c->kv_heads, c->head_size, c->window[n]};
+    iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv);
+    qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
+    iso_tensor *o = iso_attention(g, qkv, heads, llama->runs, llama->pages, cache_of(llama, n));
+    return iso_add(g, x, project(llama, o, layer->out));
+}
+
+static iso_tensor *feed_forward(iso_llama *llama, int n, iso_tensor *x)
+{
+    iso_graph *g = &llama->plan.graph;
+    const iso_layer *layer = &llama->model->layers[n];
+    iso_tensor *gate_up = project(llama, normalize(llama, x, layer->ffn_norm), layer->gate_up);
+    return iso_add(g, x, project(llama, iso_swiglu(g, gate_up, llama->model->config.ffn_width), layer->down));
+}
+
+static void add_inputs(iso_llama *llama)
+{
+    iso_graph *g = &llama->plan.graph;
+    const iso_llama_shape *s = &llama->shape;
+    iso_tensor *tokens = iso_axis_input(g, s->rows);
+    llama->ids = iso_input(g, ISO_I32, tokens, s->rows, 1);
+    llama->positions = iso_input(g, ISO_I32, tokens, s->rows, 1);
+    /* Each document may start and end inside a run, or end inside one and be followed by padding. */
+    const int runs = ISO_MIN(s->rows, s->rows / ISO_RUN + 2 * s->documents);
+    llama->runs = iso_input(g, ISO_I32, iso_axis_input(g, runs), runs, sizeof(iso_run) / sizeof(int32_t));
+    llama->rope =
+        iso_external(g, "rope", ISO_F32, s->positions, llama->model->config.head_size, &s->rope->data);
+    if (s->caches)
+        llama->pages = iso_input(g, ISO_I32, NULL, s->page_table_size, 1);
+    if (s->differentiated && llama->model->embedding->trained)
+        llama->id_index = iso_input(g, ISO_I32, NULL, llama->model->config.vocab + 1 + s->rows, 1);
+}
+
+iso_tensor *iso_llama_body(iso_llama *llama, const iso_model *model, iso_llama_shape shape)
+{
+    iso_graph *g = &llama->plan.graph;
+    *llama = (iso_llama){.plan.graph.math = model->options.math, .model = model, .shape = shape};
+    if (!(llama->values = calloc(model->parameter_count, 2 * sizeof(iso_tensor *)))) {
+        g->status = iso_no_memory();
+        return &g->dummy;
+    }
+    llama->packs = llama->values + model->parameter_count;
+    add_inputs(llama);
+    iso_tensor *x = iso_embedding(g, values_of(llama, model->embedding), llama->ids, llama->id_index);
+    g->remakes = shape.recompute;
+    for (int n = 0; n < model->config.layers; n++) {
+        x = feed_forward(llama, n, attend(llama, n, x));
+        x->remade = false;
+    }
+    g->remakes = false;
+    return normalize(llama, x, model->final_norm);
+}
+
+iso_tensor *iso_llama_head(iso_llama *llama, iso_tensor *hidden, iso_tensor *picks)
+{
+    iso_graph *g = &llama->plan.graph;
+    return g->status ? &g->dummy
+                     : project(llama, iso_pick(g, hidden, picks), (iso_projection){llama->model->head});
+}
+
+void iso_llama_free(iso_llama *llama)
+{
+    iso_plan_free(&llama->plan);
+    free(llama->values);
+    *llama = (iso_llama){0};
+}

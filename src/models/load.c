@@ -1,0 +1,194 @@
+/* Bringing a model's weights to the device, each in the one form that its uses need. */
+#include <stdlib.h>
+
+#include "graph/view.h"
+#include "models/model.h"
+#include "ops/ops.h"
+#include "runtime/plan.h"
+
+enum { PIECE = 1 << 18 }; /* values that pass through the host at a time */
+
+iso_status iso_model_thaw(iso_model *model)
+{
+    for (int i = 0; i < model->parameter_count; i++) {
+        if (model->loaded && !model->parameters[i].trained)
+            return iso_fail(
+                ISO_INVALID,
+                "this model's weights are loaded for inference; open the trainer before any engine");
+        model->parameters[i].trained = true;
+    }
+    return ISO_OK;
+}
+
+/* The type in which the file's bytes can be used as they are; f32 if they must be converted. */
+static iso_type source_type(const iso_parameter *p)
+{
+    const iso_stored_tensor *first = p->slices[0].stored;
+    for (int s = 0; s < p->slice_count; s++)
+        if (!first || p->slices[s].stored->type != first->type)
+            return ISO_F32;
+    return first && first->type == ISO_STORED_BF16  ? ISO_BF16
+           : first && first->type == ISO_STORED_F16 ? ISO_F16
+                                                    : ISO_F32;
+}
+
+bool iso_holds_pack(const iso_model *model, const iso_parameter *p)
+{
+    return !p->trained && p->roles & ISO_MULTIPLIED && model->options.math != ISO_MATH_F32;
+}
+
+static bool is_frozen_table(const iso_model *model, const iso_parameter *p)
+{
+    return !p->trained && p->roles & ISO_LOOKED_UP && (p->roles == ISO_LOOKED_UP || iso_holds_pack(model, p));
+}
+
+static bool is_mapped(const iso_model *model, const iso_parameter *p)
+{
+    return is_frozen_table(model, p) && model->runtime->backend->host_memory && p->slices[0].stored;
+}
+
+iso_type iso_values_type(const iso_model *model, const iso_parameter *p)
+{
+    return is_frozen_table(model, p) ? source_type(p) : iso_holds_pack(model, p) ? ISO_NONE : ISO_F32;
+}
+
+static size_t bytes_as(const iso_model *model, const iso_parameter *p, iso_type type)
+{
+    return model->runtime->backend->view_bytes(&(iso_view){.type = type, .rows = p->rows, .cols = p->cols});
+}
+
+size_t iso_model_missing_bytes(const iso_model *model)
+{
+    size_t bytes = 0;
+    for (const iso_parameter *p = model->parameters;
+         !model->loaded && p < model->parameters + model->parameter_count; p++) {
+        if (iso_values_type(model, p) && !is_mapped(model, p))
+            bytes += bytes_as(model, p, iso_values_type(model, p));
+        if (iso_holds_pack(model, p))
+            bytes += bytes_as(model, p, ISO_WEIGHT_ROWS);
+    }
+    return bytes;
+}
+
+/* Nearly normal: the sum of four uniform 16-bit numbers, whose deviation is 65536 / sqrt(3). */
+static void draw_values(const iso_model *model, uint32_t stream, size_t first, size_t count, float *values)
+{
+    const float unit = (float)(model->config.initializer_range * sqrt(3.0) / 65536);
+    for (size_t at = first, end = first + count; at < end;) {
+        const iso_draw keys = iso_random(model->options.init_seed, ISO_FOR_INIT, stream, at / 1024);
+        for (const size_t stop = ISO_MIN(end, (at / 1024 + 1) * 1024); at < stop; at++) {
+            const uint32_t a = iso_hash(keys.word[0] + (uint32_t)at),
+                           b = iso_hash(keys.word[1] + (uint32_t)at);
+            values[at - first] =
+                (float)((int32_t)((a & 0xffff) + (a >> 16) + (b & 0xffff) + (b >> 16)) - 131070) * unit;
+        }
+    }
+}
+
+void iso_initial_values(const iso_model *model, const iso_parameter *p, int slice, size_t first, size_t count,
+                        float *values)
+{
+    if (p->slices[slice].stored) {
+        iso_stored_read(p->slices[slice].stored, first, count, values);
+    } else if (p->roles & (ISO_NORM | ISO_BIAS)) {
+        for (size_t i = 0; i < count; i++)
+            values[i] = p->roles == ISO_NORM;
+    } else {
+        draw_values(model, (uint32_t)(p - model->parameters) * ISO_COUNT(p->slices) + slice, first, count,
+                    values);
+    }
+}
+
+typedef struct {
+    iso_model *model;
+    float *piece;
+    iso_buffer staging; /* holds one matrix on its way to being packed */
+} loader;
+
+/* Fills all of `to`, the padding between slices included. */
+static iso_status upload_values(const loader *l, const iso_parameter *p, iso_type type, char *to)
+{
+    iso_backend *backend = l->model->runtime->backend;
+    const size_t unit = iso_value_bytes(type);
+    for (int s = 0; s < p->slice_count; s++) {
+        const iso_slice *slice = &p->slices[s];
+        const size_t count = iso_slice_count(slice);
+        const size_t room =
+            (s + 1 < p->slice_count ? slice[1].offset : (size_t)p->rows * p->cols) - slice->offset;
+        for (size_t at = 0, n; at < room; at += n) {
+            n = ISO_MIN(PIECE, (at < count ? count : room) - at);
+            const void *from = l->piece;
+            if (at >= count)
+                memset(l->piece, 0, n * unit);
+            else if (slice->stored && iso_stored_size(slice->stored->type) == unit)
+                from = (const char *)slice->stored->data + at * unit;
+            else
+                iso_initial_values(l->model, p, s, at, n, l->piece);
+            ISO_TRY(backend->upload(backend, to + (slice->offset + at) * unit, from, n * unit));
+        }
+        if (slice->stored)
+            iso_stored_release(slice->stored, 0, count);
+    }
+    return ISO_OK;
+}
+
+static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
+{
+    ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack));
+    iso_plan plan = {0};
+    iso_tensor *pack =
+        iso_weight_pack(&plan.graph, iso_external(&plan.graph, "", type, p->rows, p->cols, source));
+    pack->storage = ISO_EXTERNAL;
+    pack->home = &p->pack.data;
+    iso_status status = iso_plan_make(&plan, model->runtime);
+    if (!status)
+        status = iso_plan_load(&plan, NULL);
+    if (!status)
+        status = iso_plan_run(&plan, ISO_LAST_PART);
+    iso_plan_free(&plan);
+    return status;
+}
+
+static iso_status load_parameter(loader *l, iso_parameter *p)
+{
+    iso_model *model = l->model;
+    const iso_type type = iso_values_type(model, p);
+    iso_buffer_free(model->runtime, &p->values);
+    iso_buffer_free(model->runtime, &p->pack);
+    if (is_mapped(model, p)) {
+        p->values.data = (void *)p->slices[0].stored->data;
+    } else if (type) {
+        ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, type), &p->values));
+        ISO_TRY(upload_values(l, p, type, p->values.data));
+    }
+    if (!iso_holds_pack(model, p))
+        return ISO_OK;
+    if (type) {
+        ISO_TRY(pack_from(model, p, type, &p->values.data));
+        if (is_mapped(model, p))
+            iso_stored_release(p->slices[0].stored, 0, iso_slice_count(&p->slices[0]));
+        return ISO_OK;
+    }
+    const size_t bytes = bytes_as(model, p, source_type(p));
+    if (l->staging.bytes < bytes || l->staging.bytes > 8 * bytes + (64 << 20)) {
+        iso_buffer_free(model->runtime, &l->staging);
+        ISO_TRY(iso_buffer_allocate(model->runtime, bytes, &l->staging));
+    }
+    ISO_TRY(upload_values(l, p, source_type(p), l->staging.data));
+    return pack_from(model, p, source_type(p), &l->staging.data);
+}
+
+iso_status iso_model_load(iso_model *model)
+{
+    if (model->loaded)
+        return ISO_OK;
+    loader l = {model, malloc(PIECE * sizeof(float))};
+    iso_status status = l.piece ? ISO_OK : iso_no_memory();
+    /* Backwards, so that the head, which needs the most staging, is done while memory is still empty. */
+    for (int i = model->parameter_count; !status && i-- > 0;)
+        status = load_parameter(&l, &model->parameters[i]);
+    iso_buffer_free(model->runtime, &l.staging);
+    free(l.piece);
+    model->loaded = !status;
+    return status;
+}

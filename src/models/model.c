@@ -1,0 +1,194 @@
+/* Opening a model: listing its parameters and matching them with the file's tensors. */
+#include "models/model.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "arith/control.h"
+
+enum { PARAMETERS_PER_LAYER = 16 };
+
+static iso_parameter *declare(iso_model *model, int roles, int rows, int cols)
+{
+    iso_parameter *p = &model->parameters[model->parameter_count++];
+    *p = (iso_parameter){roles, rows, cols};
+    return p;
+}
+
+/* Rows of a matrix, or a range of a vector. */
+__attribute__((format(printf, 4, 5))) static void name_slice(iso_parameter *p, int first, int count,
+                                                             const char *format, ...)
+{
+    const bool vector = p->roles & (ISO_NORM | ISO_BIAS);
+    iso_slice *slice = &p->slices[p->slice_count++];
+    *slice = (iso_slice){"", (size_t)first * (vector ? 1 : p->cols), vector ? 1 : 2, {count, p->cols}};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(slice->name, sizeof slice->name, format, arguments);
+    va_end(arguments);
+}
+
+static iso_parameter *declare_norm(iso_model *model, int layer, const char *name)
+{
+    iso_parameter *p = declare(model, ISO_NORM, 1, model->config.width);
+    name_slice(p, 0, p->cols, "model.layers.%d.%s.weight", layer, name);
+    return p;
+}
+
+typedef struct {
+    const char *name;
+    int rows, padding;
+} part;
+
+static iso_projection declare_projection(iso_model *model, int layer, int cols, bool bias, int count,
+                                         const part *parts)
+{
+    int rows = 0;
+    for (int i = 0; i < count; i++)
+        rows += parts[i].rows + parts[i].padding;
+    iso_projection p = {declare(model, ISO_MULTIPLIED, rows, cols)};
+    p.bias = bias ? declare(model, ISO_BIAS, 1, rows) : NULL;
+    for (int i = 0, first = 0; i < count; first += parts[i].rows + parts[i].padding, i++) {
+        name_slice(p.weight, first, parts[i].rows, "model.layers.%d.%s.weight", layer, parts[i].name);
+        if (bias)
+            name_slice(p.bias, first, parts[i].rows, "model.layers.%d.%s.bias", layer, parts[i].name);
+    }
+    return p;
+}
+
+static void declare_layer(iso_model *model, int n)
+{
+    const iso_model_config *c = &model->config;
+    const int queries = c->heads * c->head_size, keys = c->kv_heads * c->head_size;
+    const int padding = ISO_ROUND_UP(c->ffn_width, ISO_BLOCK) - c->ffn_width;
+    const part qkv[] = {
+        {"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}};
+    const part gate_up[] = {{"mlp.gate_proj", c->ffn_width, padding}, {"mlp.up_proj", c->ffn_width, padding}};
+    iso_layer *layer = &model->layers[n];
+    layer->attention_norm = declare_norm(model, n, "input_layernorm");
+    layer->qkv = declare_projection(model, n, c->width, c->qkv_bias, 3, qkv);
+    layer->out = declare_projection(model, n, queries, c->out_bias, 1, &(part){"self_attn.o_proj", c->width});
+    layer->ffn_norm = declare_norm(model, n, "post_attention_layernorm");
+    layer->gate_up = declare_projection(model, n, c->width, c->mlp_bias, 2, gate_up);
+    layer->down =
+        declare_projection(model, n, c->ffn_width, c->mlp_bias, 1, &(part){"mlp.down_proj", c->width});
+}
+
+static iso_status declare_parameters(iso_model *model)
+{
+    const iso_model_config *c = &model->config;
+    if (c->qk_norm)
+        return iso_fail(ISO_UNSUPPORTED, "%s: the query and key norms of %s are not implemented",
+                        model->folder, c->family);
+    model->parameters = calloc(3 + PARAMETERS_PER_LAYER * c->layers, sizeof *model->parameters);
+    model->layers = calloc(c->layers, sizeof *model->layers);
+    if (!model->parameters || !model->layers)
+        return iso_no_memory();
+    model->head = model->embedding =
+        declare(model, ISO_LOOKED_UP | (c->tied ? ISO_MULTIPLIED : 0), c->vocab, c->width);
+    name_slice(model->embedding, 0, c->vocab, "model.embed_tokens.weight");
+    for (int n = 0; n < c->layers; n++)
+        declare_layer(model, n);
+    model->final_norm = declare(model, ISO_NORM, 1, c->width);
+    name_slice(model->final_norm, 0, c->width, "model.norm.weight");
+    if (!c->tied) {
+        model->head = declare(model, ISO_MULTIPLIED, c->vocab, c->width);
+        name_slice(model->head, 0, c->vocab, "lm_head.weight");
+    }
+    return ISO_OK;
+}
+
+/* Older files also hold the RoPE frequencies, and a copy of a tied head. */
+static iso_status check_unused(const iso_model *model, const iso_stored_tensor *t)
+{
+    const iso_stored_tensor *embedding = model->embedding->slices[0].stored;
+    if (strstr(t->name, "rotary_emb.inv_freq"))
+        return ISO_OK;
+    if (strcmp(t->name, "lm_head.weight") != 0)
+        return iso_fail(ISO_INVALID, "%s: tensor \"%s\" has no place in the model that config.json describes",
+                        t->path, t->name);
+    const bool copy = t->type == embedding->type && t->size == embedding->size &&
+                      !memcmp(t->data, embedding->data, t->size);
+    iso_release_pages(t->data, t->size);
+    if (!copy)
+        return iso_fail(ISO_INVALID,
+                        "%s: \"lm_head.weight\" differs from the embedding, but config.json sets "
+                        "tie_word_embeddings; set that to false",
+                        t->path);
+    return ISO_OK;
+}
+
+static iso_status match_file(iso_model *model)
+{
+    if (!iso_has_weights(model->folder))
+        return iso_fail(ISO_INVALID,
+                        "%s has no " ISO_WEIGHTS_FILE "; pass --init to start from seeded random weights",
+                        model->folder);
+    ISO_TRY(iso_safetensors_open(model->folder, &model->file));
+    const size_t count = iso_safetensors_count(model->file);
+    for (iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
+        for (iso_slice *s = p->slices; s < p->slices + p->slice_count; s++)
+            ISO_TRY(iso_safetensors_require(model->file, s->name, s->rank, s->shape, &s->stored));
+    for (size_t i = 0; i < count; i++) {
+        const iso_stored_tensor *t = iso_safetensors_at(model->file, i);
+        bool used = false;
+        for (const iso_parameter *p = model->parameters;
+             !used && p < model->parameters + model->parameter_count; p++)
+            for (int s = 0; s < p->slice_count; s++)
+                used |= p->slices[s].stored == t;
+        if (!used)
+            ISO_TRY(check_unused(model, t));
+    }
+    return ISO_OK;
+}
+
+static iso_status read_model(iso_model *model, const char *folder)
+{
+    if (!(model->folder = strdup(folder)))
+        return iso_no_memory();
+    ISO_TRY(iso_config_read(folder, &model->config));
+    ISO_TRY(declare_parameters(model));
+    return model->options.init ? ISO_OK : match_file(model);
+}
+
+iso_status iso_model_open(iso_runtime *runtime, const char *folder, const iso_model_options *options,
+                          iso_model **model)
+{
+    ISO_DEFAULT_FLOATS;
+    iso_model *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return iso_no_memory();
+    opened->runtime = runtime;
+    opened->options = *options;
+    const iso_status status = read_model(opened, folder);
+    if (status)
+        iso_model_close(opened);
+    *model = status ? NULL : opened;
+    return status;
+}
+
+void iso_model_close(iso_model *model)
+{
+    if (!model)
+        return;
+    for (int i = 0; i < model->parameter_count; i++) {
+        iso_buffer_free(model->runtime, &model->parameters[i].values);
+        iso_buffer_free(model->runtime, &model->parameters[i].pack);
+    }
+    iso_safetensors_close(model->file);
+    free(model->parameters);
+    free(model->layers);
+    free(model->folder);
+    free(model);
+}
+
+iso_model_info iso_model_describe(const iso_model *model)
+{
+    const iso_model_config *c = &model->config;
+    iso_model_info info = {c->vocab, c->max_positions, 0, c->eos, c->eos_count};
+    for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
+        for (int s = 0; s < p->slice_count; s++)
+            info.parameters += (int64_t)iso_slice_count(&p->slices[s]);
+    return info;
+}

@@ -1,0 +1,118 @@
+#include "runtime/plan.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+static bool runs_separately(const iso_plan *plan)
+{
+    return plan->runtime->dispatch == ISO_DISPATCH_SEPARATE ||
+           plan->runtime->dispatch == ISO_DISPATCH_COMPARE;
+}
+
+static int program_count(const iso_plan *plan)
+{
+    return runs_separately(plan) ? (int)plan->steps.count : 2;
+}
+
+iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime)
+{
+    plan->runtime = runtime;
+    ISO_TRY(plan->graph.status);
+    ISO_TRY(iso_fuse(&plan->graph, runtime->backend, &plan->steps));
+    plan->part_starts[2] = (int)plan->steps.count;
+    for (size_t i = 0; i < plan->steps.count; i++)
+        plan->part_starts[1] += plan->steps.items[i].repeated;
+    return iso_lay_out(&plan->graph, &plan->steps, runtime->backend, &plan->layout);
+}
+
+iso_view iso_plan_view(const iso_plan *plan, const iso_tensor *t)
+{
+    iso_view view = iso_shape(t);
+    if (t)
+        view.data = t->storage == ISO_EXTERNAL ? *t->home : plan->arena + plan->layout.offsets[t->index];
+    if (t && t->axis)
+        view.axis = iso_plan_view(plan, t->axis).data;
+    return view;
+}
+
+void *iso_plan_host(const iso_plan *plan, const iso_tensor *t)
+{
+    return plan->mirror + plan->layout.offsets[t->index];
+}
+
+static iso_call bind_step(const iso_plan *plan, size_t index)
+{
+    const iso_step *step = &plan->steps.items[index];
+    iso_call call = {step->kind, step->node.attrs};
+    for (int i = 0; i < ISO_INPUTS; i++)
+        call.in[i] = iso_plan_view(plan, step->node.in[i]);
+    for (int i = 0; i < ISO_OUTPUTS; i++)
+        call.out[i] = iso_plan_view(plan, step->node.out[i]);
+    call.scratch = plan->arena + plan->layout.offsets[plan->graph.tensors.count + index];
+    call.reference = step->part_count == 1 ? step->node.op->reference : NULL;
+    return call;
+}
+
+iso_status iso_plan_load(iso_plan *plan, const iso_plan *lender)
+{
+    iso_backend *backend = plan->runtime->backend;
+    const bool borrows = lender && lender->own_arena.bytes >= plan->layout.bytes;
+    if (!borrows)
+        ISO_TRY(iso_buffer_allocate(plan->runtime, plan->layout.bytes + ISO_ALIGNMENT, &plan->own_arena));
+    plan->arena = borrows ? lender->arena : plan->own_arena.data;
+    plan->mirror = calloc(plan->layout.input_bytes + plan->layout.output_bytes + 1, 1);
+    plan->calls = calloc(plan->steps.count + 1, sizeof *plan->calls);
+    plan->programs = calloc(program_count(plan) + 1, sizeof(iso_program *));
+    if (!plan->mirror || !plan->calls || !plan->programs)
+        return iso_no_memory();
+    for (size_t i = 0; i < plan->steps.count; i++)
+        plan->calls[i] = bind_step(plan, i);
+    for (int i = 0; i < program_count(plan); i++) {
+        const int first = runs_separately(plan) ? i : plan->part_starts[i];
+        const int end = runs_separately(plan) ? i + 1 : plan->part_starts[i + 1];
+        if (first < end)
+            ISO_TRY(backend->compile(backend, plan->calls + first, end - first, &plan->programs[i]));
+    }
+    return ISO_OK;
+}
+
+void iso_plan_free(iso_plan *plan)
+{
+    for (int i = 0; plan->programs && i < program_count(plan); i++)
+        if (plan->programs[i])
+            plan->runtime->backend->destroy(plan->runtime->backend, plan->programs[i]);
+    iso_buffer_free(plan->runtime, &plan->own_arena);
+    free(plan->programs);
+    free(plan->calls);
+    free(plan->mirror);
+    free(plan->layout.offsets);
+    free(plan->steps.items);
+    iso_graph_free(&plan->graph);
+    *plan = (iso_plan){0};
+}
+
+static iso_status time_step(iso_plan *plan, int index)
+{
+    iso_timing timing;
+    iso_describe_step(&plan->steps.items[index], timing.name, sizeof timing.name);
+    ISO_TRY(plan->runtime->backend->run(plan->runtime->backend, plan->programs[index], &timing.seconds));
+    return iso_add_timing(plan->runtime, timing.name, timing.seconds);
+}
+
+iso_status iso_plan_run(iso_plan *plan, iso_part part)
+{
+    iso_backend *backend = plan->runtime->backend;
+    const size_t inputs = plan->layout.input_bytes, outputs = plan->layout.output_bytes;
+    if (inputs)
+        ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, inputs));
+    if (runs_separately(plan)) {
+        for (int i = plan->part_starts[part]; i < plan->part_starts[part + 1]; i++)
+            ISO_TRY(plan->runtime->dispatch == ISO_DISPATCH_COMPARE ? iso_compare_step(plan, i)
+                                                                    : time_step(plan, i));
+    } else if (plan->programs[part]) {
+        ISO_TRY(backend->run(backend, plan->programs[part], NULL));
+    }
+    return outputs ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
+                   : ISO_OK;
+}

@@ -1,0 +1,41 @@
+/* A graph made ready to run: a flat list of kernel calls over one arena. */
+#ifndef ISO_RUNTIME_PLAN_H
+#define ISO_RUNTIME_PLAN_H
+
+#include "graph/arena.h"
+#include "runtime/runtime.h"
+
+/* The graph's repeated nodes, and the rest. A graph that repeats nothing has only a last part. */
+typedef enum { ISO_REPEATED_PART, ISO_LAST_PART } iso_part;
+
+typedef struct {
+    iso_graph graph; /* the caller builds this first */
+    iso_runtime *runtime;
+    iso_steps steps;
+    iso_layout layout;
+    iso_buffer own_arena;
+    char *arena, *mirror; /* the mirror is the host's copy of the inputs and outputs */
+    iso_call *calls;
+    int part_starts[3];
+    iso_program **programs; /* one for each part, or for each call if they run separately */
+} iso_plan;
+
+/* Fuses and lays out the graph, after which layout.bytes is the device memory that it needs. */
+iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime);
+/* Gets that memory and compiles. External tensors must have their addresses by now. The plan runs in
+ * `lender`'s arena if that is given and large enough, and then each run of one spoils the other's values. */
+iso_status iso_plan_load(iso_plan *plan, const iso_plan *lender);
+/* Accepts a zeroed plan, and leaves one. */
+void iso_plan_free(iso_plan *plan);
+
+/* Where the host writes an input, or reads an output. */
+void *iso_plan_host(const iso_plan *plan, const iso_tensor *t);
+iso_view iso_plan_view(const iso_plan *plan, const iso_tensor *t);
+
+/* Sends the inputs, runs one part and fetches the outputs. */
+iso_status iso_plan_run(iso_plan *plan, iso_part part);
+
+/* Runs one call on the back end and its parts on the reference, and compares every bit that they write. */
+iso_status iso_compare_step(iso_plan *plan, int index);
+
+#endif

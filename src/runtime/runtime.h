@@ -1,0 +1,29 @@
+/* A back end, the way to dispatch on it, and its memory. */
+#ifndef ISO_RUNTIME_RUNTIME_H
+#define ISO_RUNTIME_RUNTIME_H
+
+#include "base/array.h"
+#include "graph/backend.h"
+#include "isobit/runtime.h"
+
+struct iso_runtime {
+    iso_backend *backend;
+    iso_dispatch dispatch;
+    ISO_ARRAY(iso_timing) timings;
+};
+
+typedef struct {
+    void *data;
+    size_t bytes;
+} iso_buffer;
+
+/* Zeroed memory on the device. Freeing accepts an empty buffer, and leaves one. */
+iso_status iso_buffer_allocate(iso_runtime *runtime, size_t bytes, iso_buffer *buffer);
+void iso_buffer_free(iso_runtime *runtime, iso_buffer *buffer);
+
+/* Fails with ISO_NO_MEMORY, naming both sizes and ending in `advice`, unless `bytes` are free. */
+iso_status iso_require_memory(iso_runtime *runtime, size_t bytes, const char *advice);
+
+iso_status iso_add_timing(iso_runtime *runtime, const char *name, double seconds);
+
+#endif

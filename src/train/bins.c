@@ -1,0 +1,71 @@
+#include "train/bins.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+/* A document goes into the current bin if it fits there, and otherwise starts the next. */
+static iso_status cut_into_bins(iso_bins *b, const iso_document *documents, int count, int capacity)
+{
+    iso_bin bin = {0};
+    while (bin.first_document < count) {
+        ISO_TRY(iso_push(&b->bins, bin));
+        int tokens = 0, targets = 0;
+        for (; bin.first_document < count && tokens + documents[bin.first_document].length <= capacity;
+             bin.first_document++) {
+            const iso_document *document = &documents[bin.first_document];
+            tokens += document->length;
+            for (int i = 0; i < document->length; i++)
+                targets += iso_is_target(document, i);
+        }
+        bin.first_tile[ISO_TOKEN_AXIS] += ISO_CEIL_DIV(tokens, ISO_BLOCK);
+        bin.first_tile[ISO_TARGET_AXIS] += ISO_CEIL_DIV(targets, ISO_BLOCK);
+        b->tokens += tokens;
+        b->targets += targets;
+    }
+    b->bin_count = (int)b->bins.count;
+    bin.group = -1;
+    return iso_push(&b->bins, bin);
+}
+
+iso_status iso_fill_bins(iso_bins *b, const iso_document *documents, int count,
+                         const iso_trainer_options *options, int64_t step)
+{
+    b->bins.count = b->tiles[0].count = b->tiles[1].count = 0;
+    b->tokens = b->targets = 0;
+    ISO_TRY(cut_into_bins(b, documents, count, ISO_ROUND_UP(options->seq_len, ISO_BLOCK)));
+    for (int i = 0; i < b->bin_count; i++) {
+        iso_bin *bin = &b->bins.items[i];
+        bin->group = (int)((int64_t)i * ISO_MIN(options->groups, b->bin_count) / b->bin_count);
+        for (int axis = 0; axis < 2; axis++)
+            for (int tile = bin->first_tile[axis]; tile < bin[1].first_tile[axis]; tile++) {
+                const iso_draw draw =
+                    iso_random(options->seed, ISO_FOR_DITHER, axis, (uint64_t)step << 32 | tile);
+                ISO_TRY(iso_push(&b->tiles[axis], (iso_tile){bin->group, draw.word[0]}));
+            }
+    }
+    return ISO_OK;
+}
+
+void iso_bins_free(iso_bins *b)
+{
+    free(b->bins.items);
+    free(b->tiles[0].items);
+    free(b->tiles[1].items);
+}
+
+void iso_fill_axis(const iso_bins *b, iso_axis_kind kind, int first, int end, iso_axis *axis)
+{
+    const iso_tile *tiles = b->tiles[kind].items;
+    axis->live = (end - first) * ISO_BLOCK;
+    axis->flags = 0;
+    if (first == end)
+        return;
+    memcpy(axis->tiles, tiles + first, (end - first) * sizeof *tiles);
+    if (first > 0 && tiles[first - 1].group == tiles[first].group)
+        axis->flags |= ISO_RESUMES;
+    if (end < (int)b->tiles[kind].count && tiles[end].group == tiles[end - 1].group)
+        axis->flags |= ISO_SUSPENDS;
+    if (tiles[first].group != tiles[0].group)
+        axis->flags |= ISO_ADDS;
+}

@@ -1,0 +1,30 @@
+/* The plan that takes a run of whole bins through the model: forward, and for training backward too. */
+#ifndef ISO_TRAIN_PASS_H
+#define ISO_TRAIN_PASS_H
+
+#include "models/llama.h"
+#include "train/bins.h"
+
+/* The head sees the targets in chunks, so that all logits never exist at once. */
+typedef struct {
+    iso_tensor *picks, *ids, *weights, *log_probs;
+} iso_chunk;
+
+typedef struct {
+    iso_llama llama;
+    ISO_ARRAY(iso_chunk) chunks;
+    int bins;
+    bool whole_groups, chunks_hold_groups; /* no group is cut between passes; nor between chunks */
+    ISO_ARRAY(int32_t) picks;              /* the present pass's target rows, with -1 for padding */
+} iso_pass;
+
+/* Builds the graph for options->micro_batch bins. Errors stick to the graph. */
+void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
+                    const iso_buffer *rope, bool differentiated);
+void iso_pass_free(iso_pass *pass);
+
+/* Runs `part` of the plan over all bins, pass by pass, and writes each target's log-probability. */
+iso_status iso_pass_run(iso_pass *pass, iso_part part, const iso_bins *bins, const iso_document *documents,
+                        float *log_probs);
+
+#endif

@@ -1,0 +1,300 @@
+/* Every op on every back end, against the reference, bit for bit: each case runs under the `compare`
+ * dispatch. Usage: [ISOBIT_TEST_BACKEND=avx2|avx512|cuda] test_ops [part of a name] */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "isobit/engine.h"
+#include "isobit/trainer.h"
+#include "ops/ops.h"
+#include "runtime/plan.h"
+#include "support/scratch.h"
+
+typedef struct {
+    const char *name;
+    iso_runtime_options options;
+} backend;
+
+static const backend backends[] = {
+    {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1, .dispatch = ISO_DISPATCH_COMPARE}},
+    {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3, .dispatch = ISO_DISPATCH_COMPARE}},
+    {"cuda", {.device = ISO_DEVICE_CUDA, .dispatch = ISO_DISPATCH_COMPARE}},
+};
+
+typedef struct {
+    iso_plan plan;
+    iso_graph *g;
+    iso_tensor *axis;
+    int rows, live;
+} trial;
+
+typedef struct test_case {
+    const char *name;
+    void (*run)(iso_runtime *runtime, iso_math math, const struct test_case *c);
+    /* A graph of a few ops, on up to `rows` rows of which `live` are. */
+    iso_tensor *(*build)(trial *t, int in, int out);
+    int rows, live, in, out;
+    bool non_finite;
+    /* A whole model. */
+    const char *config;
+    iso_trainer_options training;
+} test_case;
+
+static uint32_t draws;
+
+static uint32_t draw(uint32_t bound)
+{
+    return iso_hash(++draws) % bound;
+}
+
+/* ---- Graphs of a few ops, on values that a model seldom makes. ---- */
+
+static iso_tensor *activation(trial *t, int cols)
+{
+    iso_tensor *x = iso_input(t->g, ISO_F32, t->axis, t->rows, cols);
+    x->needs_grad = true;
+    return x;
+}
+
+static iso_tensor *parameter(trial *t, int rows, int cols)
+{
+    iso_tensor *w = iso_input(t->g, ISO_F32, NULL, rows, cols);
+    w->needs_grad = true;
+    return w;
+}
+
+static iso_tensor *linear(trial *t, int in, int out)
+{
+    iso_tensor *x = activation(t, in);
+    return iso_linear(t->g, x, parameter(t, out, in), NULL);
+}
+
+static iso_tensor *linear_bias_add(trial *t, int in, int out)
+{
+    iso_tensor *x = activation(t, in), *weight = parameter(t, out, in);
+    iso_tensor *y = iso_linear(t->g, x, weight, parameter(t, 1, out));
+    return iso_add(t->g, activation(t, out), y);
+}
+
+static iso_tensor *norm_linear(trial *t, int in, int out)
+{
+    iso_tensor *x = linear(t, out, in), *y = iso_rms_norm(t->g, x, parameter(t, 1, in), 1e-5f);
+    return iso_add(t->g, x, iso_linear(t->g, y, parameter(t, in, in), NULL));
+}
+
+static iso_tensor *feed_forward(trial *t, int in, int out)
+{
+    iso_tensor *h = iso_swiglu(t->g, linear(t, in, 2 * ISO_ROUND_UP(out, ISO_BLOCK)), out);
+    return iso_linear(t->g, h, parameter(t, in, out), NULL);
+}
+
+static iso_tensor *bare_swiglu(trial *t, int in, int out)
+{
+    (void)in;
+    return iso_swiglu(t->g, activation(t, 2 * ISO_ROUND_UP(out, ISO_BLOCK)), out);
+}
+
+static iso_tensor *maps(trial *t, int in, int out)
+{
+    iso_tensor *gate = iso_silu(t->g, linear(t, in, out));
+    iso_tensor *h = iso_times(t->g, iso_multiply(t->g, gate, activation(t, out)), 0.3f);
+    return iso_linear(t->g, h, parameter(t, in, out), NULL);
+}
+
+/* Rows are plain, or hold an outlier, zeros, one value, tiny values or subnormals. */
+static void fill_floats(float *x, int rows, int cols, bool non_finite)
+{
+    for (int row = 0; row < rows; row++, x += cols) {
+        const uint32_t kind = rows > 1 ? draw(24) : 23;
+        for (int col = 0; col < cols; col++) {
+            const float value = (float)((int)draw(2001) + (int)draw(2001) - 2000) / 777;
+            x[col] = kind == 0   ? 0
+                     : kind == 1 ? -1.5f
+                     : kind == 2 ? value * 1e-20f
+                     : kind == 3 ? value * 1e-40f
+                                 : value;
+        }
+        if (kind == 4)
+            x[draw(cols)] *= 4e4f;
+        if (kind == 5 && non_finite)
+            x[draw(cols)] = draw(2) ? NAN : -INFINITY;
+    }
+}
+
+static void run_graph(iso_runtime *runtime, iso_math math, const test_case *c)
+{
+    trial t = {.plan.graph.math = math, .g = &t.plan.graph, .rows = c->rows, .live = c->live};
+    t.axis = iso_axis_input(t.g, t.rows);
+    iso_tensor *y = c->build(&t, c->in, c->out);
+    y->storage = ISO_KEPT;
+    y->grad = iso_input(t.g, ISO_F32, t.axis, t.rows, y->cols);
+    t.g->cuts_groups = true;
+    iso_backward(t.g, 0);
+    for (size_t i = 0; i < t.g->tensors.count; i++)
+        if (t.g->tensors.items[i]->storage == ISO_INPUT && t.g->tensors.items[i]->grad)
+            t.g->tensors.items[i]->grad->storage = ISO_MAX(ISO_KEPT, t.g->tensors.items[i]->grad->storage);
+    for (size_t i = 0; i < t.g->uses.count; i++)
+        t.g->uses.items[i].total->storage = ISO_KEPT;
+    t.g->repeated = t.g->nodes.count;
+    expect_ok(iso_plan_make(&t.plan, runtime));
+    expect_ok(iso_plan_load(&t.plan, NULL));
+
+    iso_axis *axis = iso_plan_host(&t.plan, t.axis);
+    const uint32_t passes[] = {ISO_SUSPENDS, ISO_RESUMES, ISO_ADDS};
+    for (size_t pass = 0; pass < ISO_COUNT(passes); pass++) {
+        for (size_t i = 0; i < t.g->tensors.count; i++) {
+            const iso_tensor *input = t.g->tensors.items[i];
+            if (input->storage == ISO_INPUT && input->type == ISO_F32)
+                fill_floats(iso_plan_host(&t.plan, input), input->rows, input->cols,
+                            c->non_finite && input->axis);
+        }
+        axis->live = pass == 2 ? t.rows : t.live;
+        axis->flags = passes[pass] | (pass == 1 && t.live > 2 * ISO_BLOCK ? ISO_ADDS : 0);
+        for (int tile = 0; tile < iso_live_tiles(axis); tile++)
+            axis->tiles[tile] = (iso_tile){tile / 2, draw(UINT32_MAX)};
+        expect_ok(iso_plan_run(&t.plan, ISO_REPEATED_PART));
+    }
+    iso_plan_free(&t.plan);
+}
+
+/* ---- Whole models, on ragged documents. ---- */
+
+enum { MOST_DOCUMENTS = 8, MOST_TOKENS = 1024 };
+
+static bool take_token(void *context, int32_t token, float logprob)
+{
+    (void)token, (void)logprob;
+    return ++*(int *)context > 0;
+}
+
+static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
+{
+    iso_trainer_options options = c->training;
+    options.beta1 = 0.9, options.beta2 = 0.99, options.epsilon = 1e-8;
+    options.weight_decay = 0.1, options.max_grad_norm = 1;
+    scratch_json("config.json", "{'initializer_range': 0.15, %s}", c->config);
+    iso_model *model;
+    const iso_model_options model_options = {.math = math, .init = true};
+    expect_ok(iso_model_open(runtime, scratch_folder(), &model_options, &model));
+
+    static int32_t ids[MOST_DOCUMENTS][MOST_TOKENS];
+    static uint8_t targets[MOST_DOCUMENTS][MOST_TOKENS];
+    static float logprobs[MOST_DOCUMENTS][MOST_TOKENS];
+    iso_document documents[MOST_DOCUMENTS];
+    iso_scored scored[MOST_DOCUMENTS];
+    const int vocabulary = iso_model_describe(model).vocabulary;
+    for (int d = 0; d < options.batch_size; d++) {
+        const int length = d == 1 ? options.seq_len : 2 + (int)draw(d % 2 ? options.seq_len - 1 : 70);
+        for (int i = 0; i < length; i++)
+            ids[d][i] = (int32_t)draw(draw(2) ? vocabulary : 5), targets[d][i] = draw(8) != 0;
+        documents[d] = (iso_document){ids[d], targets[d], length};
+        scored[d] = (iso_scored){ids[d], length, logprobs[d]};
+    }
+
+    if (strstr(c->name, "train")) {
+        iso_trainer *trainer;
+        iso_step_result result;
+        expect_ok(iso_trainer_open(model, &options, &trainer));
+        expect_ok(iso_trainer_step(trainer, documents, options.batch_size, 1, 1e-2, &result));
+        expect_ok(iso_trainer_step(trainer, documents, 1, 2, 1e-2, &result));
+        iso_trainer_close(trainer);
+    } else {
+        iso_engine *engine;
+        expect_ok(iso_engine_open(model, options.seq_len, &engine));
+        expect_ok(iso_score(engine, scored, options.batch_size));
+        int made = 0;
+        const int prompts[] = {options.seq_len - 3, 62, 1, 5};
+        for (size_t i = 0; i < ISO_COUNT(prompts); i++) {
+            const iso_request request = {.prompt = ids[1],
+                                         .prompt_length = prompts[i],
+                                         .max_tokens = 4,
+                                         .temperature = i % 2 ? 0 : 0.8f,
+                                         .ignore_end = true,
+                                         .on_token = take_token,
+                                         .context = &made};
+            iso_finish finish;
+            expect_ok(iso_generate(engine, &request, &finish));
+        }
+        assert_int_equal(made, 15);
+        iso_engine_close(engine);
+    }
+    iso_model_close(model);
+}
+
+#define MODEL(family, vocab, width, ffn, layers, heads, kv_heads, head_size, more)                      \
+    "'model_type': '" family "', 'vocab_size': " #vocab ", 'hidden_size': " #width                      \
+    ", 'intermediate_size': " #ffn ", 'num_hidden_layers': " #layers ", 'num_attention_heads': " #heads \
+    ", 'num_key_value_heads': " #kv_heads ", 'head_dim': " #head_size more
+#define HEADS_64 MODEL("llama", 1024, 192, 256, 1, 3, 1, 64, ", 'tie_word_embeddings': true")
+#define HEADS_128 MODEL("qwen2", 300, 128, 128, 1, 4, 2, 128, "")
+#define WINDOW MODEL("mistral", 17000, 64, 96, 1, 2, 2, 64, ", 'sliding_window': 100")
+#define HEADS_32 MODEL("llama", 256, 128, 344, 2, 4, 4, 32, "")
+#define ODD MODEL("llama", 131, 75, 53, 2, 6, 2, 10, ", 'attention_bias': true, 'mlp_bias': true")
+#define HEADS_160 MODEL("mistral", 64, 48, 16, 1, 2, 1, 160, ", 'sliding_window': 7")
+
+static const test_case cases[] = {
+    {"linear/tiles", run_graph, linear, 512, 384, 256, 384},
+    {"linear/half_blocks", run_graph, linear, 256, 128, 576, 320},
+    {"linear/odd", run_graph, linear_bias_add, 300, 277, 131, 67},
+    {"linear/narrow", run_graph, linear_bias_add, 130, 13, 3, 1},
+    {"linear/one_row", run_graph, linear_bias_add, 1, 1, 1100, 530},
+    {"linear/few_rows", run_graph, linear, 7, 3, 320, 200},
+    {"linear/non_finite", run_graph, linear_bias_add, 256, 200, 192, 130, true},
+    {"rms_norm/tiles", run_graph, norm_linear, 256, 256, 320, 64},
+    {"rms_norm/odd", run_graph, norm_linear, 300, 261, 147, 9},
+    {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
+    {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},
+    {"swiglu/one_row", run_graph, feed_forward, 1, 1, 192, 384},
+    {"swiglu/bare", run_graph, bare_swiglu, 150, 131, 0, 150},
+    {"map/odd", run_graph, maps, 200, 131, 40, 141},
+    {"train/heads_64", run_model, .config = HEADS_64, .training = {330, 4}},
+    {"train/heads_128", run_model, .config = HEADS_128, .training = {200, 3, .moments = ISO_MOMENTS_BF16}},
+    {"train/window", run_model, .config = WINDOW, .training = {300, 2, .recompute = true}},
+    {"train/heads_32", run_model, .config = HEADS_32, .training = {128, 4, .moments = ISO_MOMENTS_BF16_M}},
+    {"train/odd", run_model, .config = ODD, .training = {150, 8, .groups = 2, .micro_batch = 1}},
+    {"train/heads_160", run_model, .config = HEADS_160, .training = {100, 3}},
+    {"infer/heads_64", run_model, .config = HEADS_64, .training = {700, 3}},
+    {"infer/heads_128", run_model, .config = HEADS_128, .training = {200, 3}},
+    {"infer/window", run_model, .config = WINDOW, .training = {300, 2}},
+    {"infer/heads_32", run_model, .config = HEADS_32, .training = {128, 2}},
+    {"infer/odd", run_model, .config = ODD, .training = {150, 5}},
+    {"infer/heads_160", run_model, .config = HEADS_160, .training = {100, 2}},
+};
+
+typedef struct {
+    char name[96];
+    const test_case *c;
+    const backend *backend;
+    iso_math math;
+} variant;
+
+static void run_variant(void **state)
+{
+    const variant *v = *state;
+    iso_runtime *runtime;
+    if (iso_runtime_open(&v->backend->options, &runtime)) {
+        if (getenv("ISOBIT_TEST_BACKEND"))
+            fail_msg("%s", iso_error_message());
+        skip();
+    }
+    draws = 0;
+    v->c->run(runtime, v->math, v->c);
+    iso_runtime_close(runtime);
+}
+
+int main(int argc, char **argv)
+{
+    enum { MOST = ISO_COUNT(backends) * ISO_COUNT(cases) * 2 };
+    static variant variants[MOST];
+    static struct CMUnitTest tests[MOST];
+    const char *only = getenv("ISOBIT_TEST_BACKEND");
+    size_t count = 0;
+    for (size_t i = 0; i < MOST; i++) {
+        variant *v = &variants[count];
+        *v = (variant){"", &cases[i / 2 % ISO_COUNT(cases)], &backends[i / 2 / ISO_COUNT(cases)],
+                       i % 2 ? ISO_MATH_F32 : ISO_MATH_X16};
+        snprintf(v->name, sizeof v->name, "%s/%s/%s", v->backend->name, i % 2 ? "f32" : "x16", v->c->name);
+        if ((!only || !strcmp(only, v->backend->name)) && (argc < 2 || strstr(v->name, argv[1])))
+            tests[count++] = (struct CMUnitTest){v->name, run_variant, scratch_setup, scratch_teardown, v};
+    }
+    return !count || _cmocka_run_group_tests("ops", tests, count, NULL, NULL);
+}
