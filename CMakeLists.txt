@@ -16,7 +16,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-missing
 add_compile_definitions(_GNU_SOURCE ISOBIT_VERSION="${PROJECT_VERSION}")
 if(ISOBIT_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g>")
-  add_link_options(-fsanitize=address,undefined)
+  add_link_options("$<$<LINK_LANGUAGE:C>:-fsanitize=address,undefined>")
 endif()
 
 find_package(Threads REQUIRED)
@@ -47,6 +47,8 @@ target_link_options(command PRIVATE LINKER:--gc-sections)
 add_executable(probe EXCLUDE_FROM_ALL tools/probe.c)
 set_target_properties(probe PROPERTIES OUTPUT_NAME isobit-probe)
 target_link_libraries(probe PRIVATE cli)
+
+include(cmake/cuda.cmake)
 
 if(CMOCKA_FOUND)
   enable_testing()

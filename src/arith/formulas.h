@@ -62,6 +62,13 @@ ISO_INLINE uint32_t iso_sample_weight(float logit, float most, float sharpness)
     return (uint32_t)(iso_exp2(iso_max((logit - most) * sharpness, -127)) * 0x1p30f);
 }
 
+/* What brings gradients of this norm to `limit`, which is 0 for none; NaN if the norm is not finite. */
+ISO_INLINE float iso_clip_factor(float norm, float limit)
+{
+    const float factor = limit / (norm + 1e-6f);
+    return fmaf(norm, 0, limit > 0 && factor < 1 ? factor : 1);
+}
+
 /* One AdamW update's constants, rounded from doubles. */
 typedef struct {
     float beta1, rest1, beta2, rest2; /* rest = 1 - beta */

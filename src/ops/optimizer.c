@@ -19,10 +19,9 @@ static iso_status squares(const iso_call *call)
 static iso_status clip(const iso_call *call)
 {
     const float norm = sqrtf(iso_row_dot(call->in[0].data, NULL, call->in[0].cols, 0));
-    const float limit = call->attrs.scalar, factor = limit / (norm + 1e-6f);
     float *out = call->out[0].data;
     out[0] = norm;
-    out[1] = fmaf(norm, 0, limit > 0 && factor < 1 ? factor : 1);
+    out[1] = iso_clip_factor(norm, call->attrs.scalar);
     return ISO_OK;
 }
 

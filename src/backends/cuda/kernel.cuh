@@ -74,7 +74,7 @@ struct kernel {
 };
 
 /* Offered every position in a program, before the kernels are. It launches any number of calls from there
- * on, as one unit, and returns that number: 0 declines. */
+ * on, as one unit that nothing runs beside, and returns that number: 0 declines. */
 using merger = int (*)(launcher &on, const iso_call *calls, int count);
 
 struct registration {
@@ -84,6 +84,12 @@ struct registration {
 
 /* For mergers: the kernel that would run `call` alone, or NULL. */
 const kernel *find_kernel(const device &gpu, const iso_call &call);
+
+/* The `accepts` of a kernel that takes every call of one op. */
+template <iso_op_kind KIND> bool is_kind(const device &, const iso_call &call)
+{
+    return call.kind == KIND;
+}
 
 ISO_INLINE bool has_tail(const iso_call &call)
 {

@@ -1,0 +1,83 @@
+/* Log-probabilities: a block of threads for each row, and a quad for each block of logits. */
+#include "backends/cuda/kernel.cuh"
+#include "backends/cuda/span.cuh"
+
+namespace iso
+{
+namespace
+{
+
+enum { THREADS = 256, WARPS = THREADS / 32 };
+
+__device__ iso_softmax block_softmax(const span<> &logits)
+{
+    float most = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; i++)
+        most = iso_max(logits.v[i], most);
+    most = iso_max(quad_partner(most, 1), most);
+    most = iso_max(quad_partner(most, 2), most);
+    const float top = ceilf(most * ISO_LOG2_E);
+    return {top, span<>::sum(0, [&](int i, float chain) {
+                return chain + iso_exp2(fmaf(logits.v[i], ISO_LOG2_E, -top));
+            })};
+}
+
+__global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ iso_call call)
+{
+    extern __shared__ iso_softmax of_block[];
+    __shared__ float top_of_warp[WARPS];
+    const iso_view &logits = call.in[0];
+    const int row = blockIdx.x, blocks = padded_cols(logits) / ISO_BLOCK;
+    if (row >= iso_live(&logits))
+        return;
+    float top = -INFINITY;
+    for (int first = threadIdx.x / 32 * 8; first < blocks; first += THREADS / QUAD) {
+        const int block = first + threadIdx.x % 32 / QUAD;
+        span<> s;
+        s.load(iso_row(&logits, row) + block * ISO_BLOCK, logits.cols - block * ISO_BLOCK, -INFINITY);
+        const iso_softmax part = block_softmax(s);
+        if (block < blocks && quad_lane() == 0)
+            of_block[block] = part;
+        top = iso_max(part.top, top);
+    }
+    for (int distance = QUAD; distance < 32; distance *= 2)
+        top = iso_max(__shfl_xor_sync(~0u, top, distance), top);
+    if (threadIdx.x % 32 == 0)
+        top_of_warp[threadIdx.x / 32] = top;
+    __syncthreads();
+    if (threadIdx.x >= 32)
+        return;
+    for (float other : top_of_warp)
+        top = iso_max(other, top);
+    top += 0; /* one sign for zero */
+    const iso_softmax softmax = {top, quad_sum(blocks, [&](int n, float chain) {
+                                     return fmaf(of_block[n].sum, iso_pow2(of_block[n].top - top), chain);
+                                 })};
+    if (threadIdx.x == 0) {
+        const int id = ((const int32_t *)call.in[1].data)[row];
+        ((iso_softmax *)call.out[1].data)[row] = softmax;
+        *iso_row(&call.out[0], row) = id < 0 ? 0 : iso_log_prob_value(iso_row(&logits, row)[id], softmax);
+    }
+}
+
+size_t shared_bytes(const iso_call &call)
+{
+    return sizeof(iso_softmax) * (padded_cols(call.in[0]) / ISO_BLOCK);
+}
+
+bool accepts(const device &gpu, const iso_call &call)
+{
+    return call.kind == ISO_OP_LOG_PROB && shared_bytes(call) + WARPS * sizeof(float) <= gpu.shared_bytes &&
+           call.in[0].cols <= MOST_QUAD_TERMS * ISO_BLOCK;
+}
+
+void launch(launcher &on, const iso_call &call)
+{
+    on.launch(log_prob, call.in[0].rows, THREADS, shared_bytes(call), call);
+}
+
+const registration entry = kernel{GENERAL, accepts, launch};
+
+} // namespace
+} // namespace iso

@@ -1,0 +1,66 @@
+/* A strip is as many whole rows as a block of threads can hold, with a span in each quad. A wider row takes
+ * several turns, and is then read twice. */
+#pragma once
+
+#include "backends/cuda/span.cuh"
+
+namespace iso
+{
+
+enum { STRIP_THREADS = 256, STRIP_QUADS = STRIP_THREADS / QUAD };
+
+struct strip {
+    int blocks, quads, rows; /* blocks of a row; quads of a row; rows of a strip */
+
+    explicit strip(const iso_view &x)
+        : blocks(padded_cols(x) / ISO_BLOCK), quads(ISO_MIN(blocks, STRIP_QUADS)), rows(STRIP_QUADS / quads)
+    {
+    }
+
+    int grid(int all_rows) const
+    {
+        return ISO_CEIL_DIV(all_rows, rows);
+    }
+
+    size_t shared_bytes() const
+    {
+        return sizeof(float) * rows * blocks;
+    }
+
+    /* Calls finish(squares), with the sums of squares of all blocks of this quad's row of `x`, and then
+     * emit(span, row, block, count) for each of the quad's spans. Whole warps make each call: a quad with
+     * nothing to do has a negative block. Rows past x's live ones are zeros. */
+    template <typename Finish, typename Emit>
+    __device__ void visit(const iso_view &x, int all_rows, Finish finish, Emit emit) const
+    {
+        extern __shared__ float strip_squares[];
+        const int quad = threadIdx.x / QUAD, place = quad / quads, row = blockIdx.x * rows + place;
+        const int live = iso_live(&x);
+        float *squares = strip_squares + min(place, rows - 1) * blocks;
+        const auto block_of = [&](int first) {
+            const int block = first + quad % quads;
+            return place < rows && row < all_rows && block < blocks ? block : -1;
+        };
+        const auto count_of = [&](int block) {
+            return block < 0 || row >= live ? 0 : x.cols - block * ISO_BLOCK;
+        };
+        span<> s;
+        for (int first = 0; first < blocks; first += quads) {
+            const int block = block_of(first);
+            load_dense(s, x, row, max(block, 0) * ISO_BLOCK, count_of(block));
+            const float sum = s.squares();
+            if (block >= 0 && quad_lane() == 0)
+                squares[block] = sum;
+        }
+        __syncthreads();
+        finish(squares);
+        for (int first = 0; first < blocks; first += quads) {
+            const int block = block_of(first);
+            if (blocks > quads)
+                load_dense(s, x, row, max(block, 0) * ISO_BLOCK, count_of(block));
+            emit(s, row, block, count_of(block));
+        }
+    }
+};
+
+} // namespace iso

@@ -1,0 +1,119 @@
+/* The tail of an op: from a tile of results to the addend, the f32 output and the two packs. */
+#pragma once
+
+#include "backends/cuda/tile.cuh"
+
+namespace iso
+{
+
+/* iso_round_dithered of the dither iso_dither(noise). Adding toward minus infinity is a faster floor. */
+__device__ inline float round_dithered(float x, float inverse, uint32_t noise)
+{
+    return __fadd_rd(fmaf(x, inverse, iso_dither(noise)), ISO_ROUNDER) - (ISO_ROUNDER + 1);
+}
+
+/* Stores the scales of a tile's columns from each thread's `squares`, as column_squares gives them, and
+ * returns their inverses, in shared memory. */
+__device__ inline const float *share_column_scales(float *scales, float squares)
+{
+    __shared__ __align__(16) float inverses[ISO_BLOCK];
+    if (threadIdx.x < ISO_BLOCK) {
+        const float scale = iso_norm_scale(squares);
+        scales[threadIdx.x] = scale;
+        inverses[threadIdx.x] = 1 / scale;
+    }
+    __syncthreads();
+    return inverses;
+}
+
+/* One number for each of a lane's columns, read from shared memory a run at a time. */
+template <int RUN, typename T> __device__ T of_column(const T *numbers, int i)
+{
+    const vector<T, RUN> run = *(const vector<T, RUN> *)(numbers + span<RUN>::col(i / RUN * RUN));
+    return run.at[i % RUN];
+}
+
+template <int RUN>
+__device__ void pack_columns(const iso_view &pack, const tile<RUN> &t, const float *inverses)
+{
+#pragma unroll
+    for (int h = 0; h < 2; h++)
+        store_integers<RUN>(pack, t.row(h), t.first_col,
+                            [&](int i) { return iso_round(t.half[h].v[i], of_column<RUN>(inverses, i)); });
+}
+
+template <int RUN>
+__device__ void pack_span(const iso_view &pack, const span<RUN> &s, int row, int block, float squares)
+{
+    const float inverse = store_row_scale(pack, row, block, squares);
+    store_integers<RUN>(pack, row, block * ISO_BLOCK, [&](int i) { return iso_round(s.v[i], inverse); });
+}
+
+template <int RUN> __device__ void pack_dithered(const iso_call &call, const tile<RUN> &t)
+{
+    __shared__ __align__(16) uint32_t column_noise[ISO_BLOCK];
+    const iso_view &rows = call.out[ISO_ROWS], &columns = call.out[ISO_COLUMNS];
+    const uint32_t key = iso_dither_key(&call, t.first_row / ISO_BLOCK);
+    if (threadIdx.x < ISO_BLOCK)
+        column_noise[threadIdx.x] = iso_column_noise(key, t.first_col + threadIdx.x);
+    const float *inverses = nullptr;
+    if (columns.type)
+        inverses = share_column_scales(column_scales(columns, t.first_row / ISO_BLOCK) + t.first_col,
+                                       column_squares(t));
+    else
+        __syncthreads();
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const uint32_t row_noise = iso_row_noise(key, t.row(h) - t.first_row);
+        const auto rounded = [&](int i, float inverse) {
+            return round_dithered(t.half[h].v[i], inverse, row_noise + of_column<RUN>(column_noise, i));
+        };
+        if (rows.type) {
+            const float inverse =
+                store_row_scale(rows, t.row(h), t.first_col / ISO_BLOCK, t.half[h].squares());
+            store_integers<RUN>(rows, t.row(h), t.first_col, [&](int i) { return rounded(i, inverse); });
+        }
+        if (columns.type)
+            store_integers<RUN>(columns, t.row(h), t.first_col,
+                                [&](int i) { return rounded(i, of_column<RUN>(inverses, i)); });
+    }
+}
+
+/* All 256 threads call it, for a live tile. Values outside the matrix may be anything. A kernel that emits
+ * several tiles puts a barrier between them. */
+template <int RUN> __device__ void emit_tail(const iso_call &call, tile<RUN> &t)
+{
+    const iso_view &addend = call.in[ISO_ADDEND], &rows = call.out[ISO_ROWS],
+                   &columns = call.out[ISO_COLUMNS];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        if (addend.type) {
+            const span<RUN> more = t.read(addend, h);
+#pragma unroll
+            for (int i = 0; i < LANE_VALUES; i++)
+                t.half[h].v[i] += more.v[i];
+        }
+        if (call.out[0].type)
+            t.half[h].store(iso_row(&call.out[0], t.row(h)) + t.first_col, t.count(h));
+        if (t.count(h) < ISO_BLOCK)
+            t.half[h].clear_from(t.count(h));
+    }
+    if (call.attrs.dither && (rows.type || columns.type))
+        return pack_dithered(call, t);
+#pragma unroll
+    for (int h = 0; h < 2; h++)
+        if (rows.type)
+            pack_span(rows, t.half[h], t.row(h), t.first_col / ISO_BLOCK, t.half[h].squares());
+    if (columns.type)
+        pack_columns(columns, t,
+                     share_column_scales(column_scales(columns, t.first_row / ISO_BLOCK) + t.first_col,
+                                         column_squares(t)));
+}
+
+/* The shape and axis of a tail's outputs. */
+ISO_INLINE const iso_view &result(const iso_call &call)
+{
+    return *iso_result(&call);
+}
+
+} // namespace iso

@@ -1,0 +1,135 @@
+/* A tile is 128 x 128 values held by a block of 256 threads. Warp w has rows 16w to 16w + 15, and each of its
+ * quads has two spans, 8 rows apart: the two terms of a chain of iso_column_dot. */
+#pragma once
+
+#include "backends/cuda/span.cuh"
+
+namespace iso
+{
+
+enum { TILE_THREADS = 256, TILE_WARPS = TILE_THREADS / 32 };
+
+/* x counts blocks of columns, and y tiles of rows. */
+inline dim3 tile_grid(const iso_view &v)
+{
+    return dim3(padded_cols(v) / ISO_BLOCK, padded_rows(v) / ISO_BLOCK);
+}
+
+template <int RUN = 4> struct tile {
+    int first_row, first_col;
+    int live, cols; /* of the whole matrix */
+    span<RUN> half[2];
+
+    __device__ tile(const iso_view &shape, int row_tile = blockIdx.y, int block = blockIdx.x)
+        : first_row(row_tile * ISO_BLOCK), first_col(block * ISO_BLOCK), live(iso_live(&shape)),
+          cols(shape.cols)
+    {
+    }
+
+    __device__ bool is_live() const
+    {
+        return first_row < live;
+    }
+
+    __device__ int row(int h) const
+    {
+        return first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / QUAD + 8 * h;
+    }
+
+    /* Of half[h].v[i], in the matrix. */
+    __device__ int col(int i) const
+    {
+        return first_col + span<RUN>::col(i);
+    }
+
+    /* How many values half[h]'s row has from first_col on. */
+    __device__ int count(int h) const
+    {
+        return row(h) < live ? cols - first_col : 0;
+    }
+
+    /* The span of an f32 matrix that lies where half[h] does, or `shift` columns further. */
+    __device__ span<RUN> read(const iso_view &x, int h, int shift = 0) const
+    {
+        span<RUN> s;
+        s.load(iso_row(&x, row(h)) + first_col + shift, count(h));
+        return s;
+    }
+
+    /* The same of a pack with row scales, scaled. */
+    __device__ span<RUN> read_packed(const iso_view &x, int h, int shift = 0) const
+    {
+        const int first = first_col + shift;
+        const float scale =
+            count(h) ? row_scales(x, x.type == ISO_ROW_PACK ? first / ISO_BLOCK : 0)[row(h)] : 0;
+        span<RUN> s;
+        s.load(pack_row(x, row(h)) + first, count(h));
+#pragma unroll
+        for (int i = 0; i < LANE_VALUES; i++)
+            s.v[i] *= scale;
+        return s;
+    }
+
+    __device__ void load(const iso_view &x)
+    {
+        half[0] = read(x, 0);
+        half[1] = read(x, 1);
+    }
+
+    __device__ void load_packed(const iso_view &x)
+    {
+        half[0] = read_packed(x, 0);
+        half[1] = read_packed(x, 1);
+    }
+
+    /* Asks the L2 cache for what read(x, h) will want, if `x` is present. */
+    __device__ void prefetch(const iso_view &x, int h) const
+    {
+        const int first = quad_lane() * LANE_VALUES;
+        if (x.type && first < count(h))
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(iso_row(&x, row(h)) + first_col + first));
+    }
+};
+
+/* Adds the sums of lanes DISTANCE apart. Each lane goes on with one half of its COUNT columns. */
+template <int COUNT, int DISTANCE> __device__ void fold_columns(float (&sums)[LANE_VALUES])
+{
+    const bool upper = threadIdx.x & DISTANCE;
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) {
+        const float low = sums[i], high = sums[i + COUNT / 2];
+        sums[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, DISTANCE);
+    }
+}
+
+/* iso_column_dot of every column, where step(h, i, chain) continues a chain with half[h].v[i]. Thread n < 128
+ * gets the sum of the tile's column n. All threads call it, and pass a barrier before they call it again. */
+template <int RUN, typename Step> __device__ float sum_columns(float start, Step step)
+{
+    __shared__ float of_warp[TILE_WARPS][ISO_BLOCK];
+    float sums[LANE_VALUES];
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; i++)
+        sums[i] = step(1, i, step(0, i, start));
+    fold_columns<32, 4>(sums);
+    fold_columns<16, 8>(sums);
+    fold_columns<8, 16>(sums);
+    const int first = (threadIdx.x & 4) * 4 + (threadIdx.x & 8) + (threadIdx.x & 16) / 4;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        of_warp[threadIdx.x / 32][first * QUAD + span<RUN>::col(i)] = sums[i];
+    __syncthreads();
+    const auto pair = [&](int warp) {
+        return of_warp[warp][threadIdx.x % ISO_BLOCK] + of_warp[warp + 1][threadIdx.x % ISO_BLOCK];
+    };
+    return (pair(0) + pair(2)) + (pair(4) + pair(6));
+}
+
+template <int RUN> __device__ float column_squares(const tile<RUN> &t)
+{
+    return sum_columns<RUN>(ISO_COLUMN_FLOOR, [&](int h, int i, float chain) {
+        return fmaf(t.half[h].v[i], t.half[h].v[i], chain);
+    });
+}
+
+} // namespace iso
