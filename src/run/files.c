@@ -2,7 +2,8 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
+#include <ftw.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -38,40 +39,53 @@ iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *c
     return status;
 }
 
-static iso_status digest_file(const char *folder, const char *name, char sha256[ISO_SHA256_HEX])
-{
-    char path[PATH_MAX];
-    ISO_TRY(iso_path_join(path, folder, name));
-    return iso_sha256_file(path, sha256);
-}
-
 iso_status iso_list_file(json_t *listing, const char *folder, const char *name)
 {
     if (json_object_get(listing, name))
         return ISO_OK;
-    char sha256[ISO_SHA256_HEX];
-    ISO_TRY(digest_file(folder, name, sha256));
+    char path[PATH_MAX], sha256[ISO_SHA256_HEX];
+    ISO_TRY(iso_path_join(path, folder, name));
+    ISO_TRY(iso_sha256_file(path, sha256));
     return json_object_set_new(listing, name, json_string(sha256)) ? iso_no_memory() : ISO_OK;
 }
 
-static iso_status list_entry(void *listing, const char *folder, const char *name)
+typedef struct {
+    json_t *listing;
+    const char *root, *inside;
+} walk;
+
+static iso_status list_entry(void *context, const char *folder, const char *name)
 {
-    return iso_list_file(listing, folder, name);
+    const walk *at = context;
+    char path[PATH_MAX], inside[PATH_MAX];
+    ISO_TRY(iso_path_join(path, folder, name));
+    ISO_TRY(iso_path_join(inside, at->inside, name));
+    return iso_is_folder(path) ? iso_visit_folder(path, list_entry, &(walk){at->listing, at->root, inside})
+                               : iso_list_file(at->listing, at->root, inside);
 }
 
 iso_status iso_list_folder(json_t *listing, const char *folder)
 {
-    return iso_visit_folder(folder, list_entry, listing);
+    return iso_visit_folder(folder, list_entry, &(walk){listing, folder, ""});
+}
+
+/* A listing comes from a file that anyone may have written. */
+static iso_status join_listed(char path[PATH_MAX], const char *folder, const char *name)
+{
+    if (!*name || *name == '/' || strstr(name, ".."))
+        return iso_fail(ISO_INVALID, "%s: its list of files names \"%s\", which is not in it", folder, name);
+    return iso_path_join(path, folder, name);
 }
 
 iso_status iso_check_listed(const json_t *listing, const char *folder, const char *name)
 {
-    if (!iso_is_plain_name(name) || !iso_folder_has(folder, name))
-        return iso_fail(ISO_MISMATCH, "%s/%s is missing", folder, name);
-    char sha256[ISO_SHA256_HEX];
-    ISO_TRY(digest_file(folder, name, sha256));
+    char path[PATH_MAX], sha256[ISO_SHA256_HEX];
+    ISO_TRY(join_listed(path, folder, name));
+    if (!iso_is_file(path))
+        return iso_fail(ISO_MISMATCH, "%s is missing", path);
+    ISO_TRY(iso_sha256_file(path, sha256));
     if (strcmp(sha256, iso_json_string(listing, name, "")) != 0)
-        return iso_fail(ISO_MISMATCH, "%s/%s has changed since it was saved", folder, name);
+        return iso_fail(ISO_MISMATCH, "%s has changed since it was saved", path);
     return ISO_OK;
 }
 
@@ -81,6 +95,8 @@ iso_status iso_move_listed(json_t *listing, const char *from, const char *to)
     json_t *digest;
     json_object_foreach (listing, name, digest) {
         char source[PATH_MAX], target[PATH_MAX];
+        ISO_TRY(iso_path_join(target, to, name));
+        ISO_TRY(iso_make_folders(dirname(target)));
         ISO_TRY(iso_path_join(source, from, name));
         ISO_TRY(iso_path_join(target, to, name));
         if (rename(source, target) != 0)
@@ -95,29 +111,23 @@ iso_status iso_remove_listed(json_t *listing, const char *folder)
     json_t *digest;
     json_object_foreach (listing, name, digest) {
         char path[PATH_MAX];
-        if (!iso_is_plain_name(name))
-            return iso_fail(ISO_INVALID, "%s: its list of files names \"%s\", which is not in it", folder,
-                            name);
-        ISO_TRY(iso_path_join(path, folder, name));
+        ISO_TRY(join_listed(path, folder, name));
         ISO_TRY(iso_remove_file(path));
+        if (strchr(name, '/'))
+            rmdir(dirname(path));
     }
     return ISO_OK;
 }
 
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place)
+{
+    (void)about, (void)kind, (void)place;
+    return remove(path);
+}
+
 void iso_stage_discard(const char *stage)
 {
-    const int descriptor = open(stage, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (descriptor < 0)
-        return;
-    DIR *folder = fdopendir(descriptor);
-    if (!folder) {
-        close(descriptor);
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        unlinkat(descriptor, entry->d_name, 0);
-    closedir(folder);
-    rmdir(stage);
+    nftw(stage, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 void iso_stage_sweep(const char *parent)

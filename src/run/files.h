@@ -10,7 +10,8 @@ typedef iso_status iso_name_visitor(void *context, const char *folder, const cha
 /* Visits a folder's entries in order of name, until one fails. An absent folder has none. */
 iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context);
 
-/* A listing is a JSON object from file names to their SHA-256. These leave the names that it has already. */
+/* A listing is a JSON object from paths inside a folder to their SHA-256. These leave the names that it has
+ * already. */
 iso_status iso_list_file(json_t *listing, const char *folder, const char *name);
 iso_status iso_list_folder(json_t *listing, const char *folder);
 
@@ -23,7 +24,7 @@ iso_status iso_remove_listed(json_t *listing, const char *folder);
 /* Makes an empty folder inside `parent`, in place of any that an interrupted save left. */
 iso_status iso_stage_open(const char *parent, char stage[PATH_MAX]);
 
-/* Removes the files in a folder that only this library writes to, and the folder. It keeps the last error. */
+/* Removes a folder that only this library writes to. It keeps the last error. */
 void iso_stage_discard(const char *stage);
 
 /* Removes what an interrupted save left inside `parent`. */

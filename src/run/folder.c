@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "formats/config.h"
+#include "formats/template/conversation.h"
 #include "run/checkpoint.h"
 #include "run/files.h"
 #include "run/record.h"
@@ -70,8 +71,9 @@ static bool matches(const char *name, const char *const *patterns)
 /* Whether saving a model could write this file, or the file could change how that model loads. */
 static bool is_model_file(const char *name)
 {
-    static const char *const PATTERNS[] = {"model.safetensors*", "model-*.safetensors", "adapter_config.json",
-                                           "adapter_model.safetensors", NULL};
+    static const char *const PATTERNS[] = {"model.safetensors*",  "model-*.safetensors",
+                                           "adapter_config.json", "adapter_model.safetensors",
+                                           ISO_TOOL_TEMPLATE,     NULL};
     return matches(name, PATTERNS) || matches(name, iso_side_files);
 }
 
@@ -83,6 +85,8 @@ static iso_status refuse_stranger(const char *folder, const char *name)
 
 static iso_status check_stranger(void *record, const char *folder, const char *name)
 {
+    if (!strcmp(name, ISO_EXTRA_TEMPLATES) && iso_folder_has(folder, ISO_TOOL_TEMPLATE))
+        name = ISO_TOOL_TEMPLATE;
     if (is_model_file(name) ? !json_object_get(json_object_get(record, "outputs"), name)
                             : !record && !strcmp(name, ISO_LOG_FILE))
         return refuse_stranger(folder, name);
@@ -107,7 +111,7 @@ static iso_status check_input(const char *out, const char *input)
     if (!input || !realpath(input, real) || strncmp(real, out, length) != 0 || real[length] != '/')
         return ISO_OK;
     const char *inside = real + length + 1;
-    if (matches(inside, PATTERNS) || (!strchr(inside, '/') && is_model_file(inside)))
+    if (matches(inside, PATTERNS) || is_model_file(inside))
         return iso_fail(ISO_INVALID, "%s is an input, and a run in %s would replace it; choose another --out",
                         input, out);
     return ISO_OK;

@@ -39,6 +39,7 @@ void iso_job_close(iso_job *job)
     iso_order_close(&job->order);
     iso_data_close(job->eval_data);
     iso_data_close(job->data);
+    iso_chat_close(job->chat);
     iso_tokenizer_close(job->tokenizer);
     iso_model_close(job->model);
 }
@@ -51,7 +52,7 @@ static iso_status open_model(iso_job *job, iso_runtime *runtime)
     ISO_TRY(iso_model_open(runtime, job->location.folder, &recipe->model, &job->model));
     if (iso_folder_has(job->location.folder, "tokenizer.json"))
         ISO_TRY(iso_tokenizer_open(job->location.folder, &job->tokenizer));
-    return ISO_OK;
+    return iso_chat_open(job->location.folder, &recipe->data.chat, &job->chat);
 }
 
 static iso_status open_data(iso_job *job)
@@ -198,16 +199,6 @@ iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
     return ISO_OK;
 }
 
-static iso_status save_chat(const iso_job *job, const char *folder)
-{
-    const iso_chat_options *options = &job->recipe.data.chat;
-    iso_chat *chat;
-    ISO_TRY(iso_chat_open(job->location.folder, options, &chat));
-    const iso_status status = iso_chat_has_template(chat) ? iso_chat_save(chat, folder) : ISO_OK;
-    iso_chat_close(chat);
-    return status;
-}
-
 static bool is_finite(const iso_stored_tensor *tensor)
 {
     float values[1 << 14];
@@ -244,5 +235,5 @@ iso_status iso_job_save_model(iso_job *job, const char *folder, iso_save_dtype d
     snprintf(saved->weights_file, sizeof saved->weights_file, "%s",
              iso_folder_has(folder, ISO_WEIGHTS_FILE) ? ISO_WEIGHTS_FILE : "adapter_model.safetensors");
     ISO_TRY(check_finite(folder, saved->weights_file));
-    return save_chat(job, folder);
+    return iso_chat_save(job->chat, folder);
 }

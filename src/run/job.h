@@ -10,6 +10,7 @@ typedef struct {
     iso_run_callbacks callbacks;
     iso_location location;
     iso_model *model;
+    iso_chat *chat;
     iso_tokenizer *tokenizer;   /* NULL if the model has none */
     iso_data *data, *eval_data; /* the second is NULL unless the held-out examples have their own files */
     iso_order order;

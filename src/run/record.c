@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "formats/safetensors.h"
+#include "formats/template/conversation.h"
 #include "run/files.h"
 
 enum { FORMAT_VERSION = 1 };
@@ -82,9 +83,9 @@ static json_t *files_of(const json_t *inputs, const char *name)
 
 static iso_status describe_model(json_t *inputs, const iso_job *job, const char *folder)
 {
-    static const char *const TOKENIZER_FILES[] = {"tokenizer.json", "tokenizer_config.json",
+    static const char *const TOKENIZER_FILES[] = {"tokenizer.json",          "tokenizer_config.json",
                                                   "special_tokens_map.json", "chat_template.jinja",
-                                                  "chat_template.json"};
+                                                  "chat_settings.json",      ISO_TOOL_TEMPLATE};
     const iso_location *model = &job->location;
     const char *name = job->recipe.model_name;
     if (*model->commit)
@@ -122,6 +123,8 @@ static iso_status describe_inputs(json_t *inputs, const iso_job *job, const char
     ISO_TRY(describe_data(inputs, "data", job->data));
     ISO_TRY(describe_place(inputs, "eval_data", recipe->eval_data, folder));
     ISO_TRY(describe_data(inputs, "eval_data", job->eval_data));
+    if (iso_chat_has_template(job->chat))
+        ISO_TRY(describe(inputs, "chat_template", iso_chat_settings(job->chat)));
     if (!recipe->data.chat.template_file)
         return ISO_OK;
     char sha256[ISO_SHA256_HEX];

@@ -1,10 +1,6 @@
 /* The order of examples, the schedule's defaults, and the table of settings. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "support/scratch.h"
 
-#include <cmocka.h>
 #include <math.h>
 #include <string.h>
 
@@ -19,8 +15,8 @@ static iso_recipe default_recipe(void)
 {
     iso_settings *settings;
     iso_recipe recipe;
-    assert_int_equal(iso_settings_open(&settings), ISO_OK);
-    assert_int_equal(iso_settings_recipe(settings, &recipe), ISO_OK);
+    expect_ok(iso_settings_open(&settings));
+    expect_ok(iso_settings_recipe(settings, &recipe));
     iso_settings_close(settings);
     return recipe;
 }
@@ -35,7 +31,7 @@ static void check_epoch(iso_order *order, const iso_recipe *recipe, int examples
         iso_order resumed;
         const int64_t *batch, *again;
         const int count = iso_order_batch(order, step, &batch);
-        assert_int_equal(iso_order_open(recipe, examples, &resumed), ISO_OK);
+        expect_ok(iso_order_open(recipe, examples, &resumed));
         assert_int_equal(iso_order_batch(&resumed, step, &again), count);
         assert_memory_equal(batch, again, count * sizeof *batch);
         iso_order_close(&resumed);
@@ -57,7 +53,7 @@ static void each_example_is_held_out_or_taken_once_an_epoch_wherever_a_run_resum
         recipe.trainer.batch_size = 1 + (int)(draw.word[1] % 9);
         recipe.eval_split = draw.word[2] % examples;
         iso_order order;
-        assert_int_equal(iso_order_open(&recipe, examples, &order), ISO_OK);
+        expect_ok(iso_order_open(&recipe, examples, &order));
         assert_int_equal(order.held_count, draw.word[2] % examples);
         for (int epoch = 0; epoch < 3; epoch++)
             check_epoch(&order, &recipe, examples, epoch);
@@ -71,7 +67,7 @@ static void every_order_of_three_is_equally_likely(void **state)
     const iso_recipe recipe = default_recipe();
     iso_order order;
     int counts[3][3] = {0};
-    assert_int_equal(iso_order_open(&recipe, 3, &order), ISO_OK);
+    expect_ok(iso_order_open(&recipe, 3, &order));
     for (int step = 1; step <= 60000; step++) {
         const int64_t *batch;
         assert_int_equal(iso_order_batch(&order, step, &batch), 3);
@@ -95,7 +91,7 @@ static void the_default_rate_falls_with_the_size_of_the_model(void **state)
     for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
         iso_recipe recipe = default_recipe();
         recipe.model.init = CASES[i].init;
-        assert_int_equal(iso_settle_schedule(&recipe, CASES[i].parameters, 100, 0), ISO_OK);
+        expect_ok(iso_settle_schedule(&recipe, CASES[i].parameters, 100, 0));
         assert_true(iso_learning_rate(&recipe, 1) == CASES[i].rate);
     }
 }

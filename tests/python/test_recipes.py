@@ -101,10 +101,9 @@ def test_the_template_and_its_arguments_are_recorded_and_saved(isobit, train, tm
     recipe = read_record(run)["recipe"]
     assert (recipe["date"], recipe["chat_template_kwargs"]) == ("2031-02-03", {"mood": "quiet"})
     saved = train("next", model=run, data=data, seq_len=64)
-    assert read_record(saved)["inputs"]["data"] == {
-        **read_record(run)["inputs"]["data"],
-        "path_from_run": "../chat.jsonl",
-    }
+    inputs = read_record(saved)["inputs"]
+    assert inputs["chat_template"] == {"date": "2031-02-03", "chat_template_kwargs": {"mood": "quiet"}}
+    assert inputs["data"] == read_record(run)["inputs"]["data"]
     isobit("verify", run)
     template.write_text(CHAT_TEMPLATE)
     assert "chat-template: another template" in isobit.fails("verify", run)

@@ -1,11 +1,12 @@
 """A run never costs the user a file."""
 
 import fcntl
+import json
 import os
 import shutil
 
 import pytest
-from runs import checkpoint_steps, outcome, snapshot
+from runs import checkpoint_steps, outcome, read_record, snapshot
 
 
 def test_a_run_is_not_overwritten_unasked(train):
@@ -87,3 +88,24 @@ def test_a_folder_that_cannot_be_made_is_found_before_the_inputs_are_read(train)
 def test_a_read_only_folder_is_found_before_the_inputs_are_read(train, tmp_path):
     (tmp_path / "run").mkdir(mode=0o555)
     assert "cannot write there" in train.fails(model=tmp_path / "absent")
+
+
+def test_a_second_template_is_saved_and_removed_with_its_run(train, tmp_path):
+    model = shutil.copytree(train.model, tmp_path / "model")
+    second = "additional_chat_templates/tool_use.jinja"
+    (model / second).parent.mkdir()
+    for name in ("chat_template.jinja", second):
+        (model / name).write_text("{{ messages }}")
+    run = train(model=model, save_every=1, keep_checkpoints=1)
+    assert (run / second).exists() and checkpoint_steps(run) == [4]
+    train(overwrite=True)
+    assert not (run / second).parent.exists() and not (run / "checkpoints").exists()
+
+
+def test_a_record_cannot_make_overwrite_remove_a_file_elsewhere(train):
+    run = train()
+    record = read_record(run)
+    record["outputs"]["../rows.jsonl"] = ""
+    (run / "run.json").write_text(json.dumps(record))
+    assert "which is not in it" in train.fails(overwrite=True)
+    assert train.data.exists()

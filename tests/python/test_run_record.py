@@ -25,7 +25,9 @@ def test_the_record_holds_the_digests_of_inputs_and_outputs(train):
     run = train()
     record = read_record(run)
     assert record["inputs"]["data"]["sha256"] == sha256(train.data)
-    assert record["inputs"]["model"]["files"]["model.safetensors"] == sha256(train.model / "model.safetensors")
+    assert record["inputs"]["model"]["files"]["model.safetensors"] == sha256(
+        train.model / "model.safetensors"
+    )
     assert record["outputs"] == {k: v for k, v in snapshot(run).items() if k not in ("run.json", "log.jsonl")}
 
 
@@ -49,7 +51,9 @@ def test_verify_replays_everything_and_writes_nothing(isobit, train, tmp_path):
     run = train(steps=7, save_every=3, eval_split=2, eval_every=0, save_dtype="bf16", threads=1)
     before = snapshot(run)
     (tmp_path / "scratch").mkdir()
-    result = isobit("verify", run, "--threads", 3, "--isa", "reference", env={"TMPDIR": str(tmp_path / "scratch")})
+    result = isobit(
+        "verify", run, "--threads", 3, "--isa", "reference", env={"TMPDIR": str(tmp_path / "scratch")}
+    )
     assert result.stdout == "Verified: steps 1 to 7\nVerified: 2 checkpoints\nVerified: the final weights\n"
     assert snapshot(run) == before and not list((tmp_path / "scratch").iterdir())
 
@@ -87,7 +91,9 @@ def test_verify_names_the_first_step_that_differs(isobit, train, values):
     edit_log(run, 3, **values)
     edit_log(run, 4, **values)
     result = isobit("verify", run, check=False)
-    assert result.returncode == 3 and "step 3 differs" in result.stderr and [*values][0] in result.stderr
+    assert (
+        result.returncode == 3 and "step 3 differs" in result.stderr and next(iter(values)) in result.stderr
+    )
     assert result.stdout == "Verified: steps 1 to 2\nNot verified: steps 3 to 4\n"
 
 
@@ -117,7 +123,9 @@ def test_verify_finds_changed_weights_checkpoints_and_logs(isobit, train, tmp_pa
     manifest = json.loads((folder / "checkpoint.json").read_text())
     manifest["files"]["moment1.safetensors"] = sha256(folder / "moment1.safetensors")
     (folder / "checkpoint.json").write_text(json.dumps(manifest))
-    assert "step-000004/moment1.safetensors is not what the replay gives" in isobit.fails("verify", checkpoint)
+    assert "step-000004/moment1.safetensors is not what the replay gives" in isobit.fails(
+        "verify", checkpoint
+    )
 
     write_jsonl(short / "log.jsonl", read_log(short)[:3])
     assert "has 3 steps, but the run has 5" in isobit.fails("verify", short)
@@ -181,7 +189,9 @@ def test_the_report_draws_the_log_and_keeps_text_as_text(isobit, train, tmp_path
     assert isobit("report", run).stdout == f"{run}/report.html\n"
     page = Page(run / "report.html")
     assert not {tag for tag, _ in page.tags} & {"script", "img", "b", "link", "a"}
-    assert column in page.text and "<img src=x>" in page.text and sha256(run / "model.safetensors") in page.text
+    assert (
+        column in page.text and "<img src=x>" in page.text and sha256(run / "model.safetensors") in page.text
+    )
     loss, _, held_out, rate, norm = page.lines()
     assert [len(line) for line in (loss, held_out, rate, norm)] == [4, 2, 4, 4]
     losses = [line["loss"] for line in read_log(run)]
@@ -194,7 +204,9 @@ def test_the_report_draws_the_log_and_keeps_text_as_text(isobit, train, tmp_path
 def test_the_report_of_a_long_run_is_small_and_keeps_a_spike(isobit, train):
     run = train(steps=1)
     (line,) = read_log(run)
-    write_jsonl(run / "log.jsonl", [{**line, "step": i, "loss": 9 if i == 7777 else 1} for i in range(1, 20001)])
+    write_jsonl(
+        run / "log.jsonl", [{**line, "step": i, "loss": 9 if i == 7777 else 1} for i in range(1, 20001)]
+    )
     isobit("report", run)
     assert (run / "report.html").stat().st_size < 100_000
     assert len({y for _, y in Page(run / "report.html").lines()[0]}) == 2

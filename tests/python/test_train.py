@@ -73,7 +73,9 @@ def test_accumulation_is_one_batch(train, tmp_path):
     data = write_jsonl(tmp_path / "two.jsonl", [{"input_ids": row} for row in rows])
     run = train("a", data=data, batch_size=1, gradient_accumulation_steps=2, math="f32")
     assert outcome(run) == outcome(train("b", data=data, batch_size=2, math="f32"))
-    assert read_log(run)[0]["loss"] == pytest.approx(mean_loss(load_model(train.model), rows).item(), rel=1e-5)
+    assert read_log(run)[0]["loss"] == pytest.approx(
+        mean_loss(load_model(train.model), rows).item(), rel=1e-5
+    )
 
 
 def test_the_short_last_batch_is_an_update(train, tmp_path):

@@ -10,7 +10,6 @@
 #include "formats/template/conversation.h"
 
 #define SETTINGS_FILE "chat_settings.json"
-#define EXTRA_FOLDER "additional_chat_templates"
 
 /* Llama 3's templates print this date when they are given none. */
 #define DEFAULT_DATE "2024-07-26"
@@ -18,7 +17,7 @@
 /* A model may have a second template for conversations with tools. */
 enum { DEFAULT, TOOL_USE, VARIANTS };
 static const char *const variant_names[] = {"default", "tool_use"};
-static const char *const variant_files[] = {"chat_template.jinja", EXTRA_FOLDER "/tool_use.jinja"};
+static const char *const variant_files[] = {"chat_template.jinja", ISO_TOOL_TEMPLATE};
 
 typedef struct {
     iso_text source;
@@ -199,12 +198,19 @@ bool iso_chat_has_template(const iso_chat *chat)
     return chat->variants[DEFAULT].source.items;
 }
 
+json_t *iso_chat_settings(const iso_chat *chat)
+{
+    char date[32];
+    format_date(&chat->date, date);
+    return json_pack("{sO ss}", "chat_template_kwargs", chat->arguments, "date", date);
+}
+
 iso_status iso_chat_save(const iso_chat *chat, const char *folder)
 {
     if (!iso_chat_has_template(chat))
         return ISO_OK;
-    char path[PATH_MAX], date[32];
-    ISO_TRY(iso_path_join(path, folder, chat->variants[TOOL_USE].source.items ? EXTRA_FOLDER : ""));
+    char path[PATH_MAX];
+    ISO_TRY(iso_path_join(path, folder, chat->variants[TOOL_USE].source.items ? ISO_EXTRA_TEMPLATES : ""));
     ISO_TRY(iso_make_folders(path));
     for (int which = 0; which < VARIANTS; which++) {
         const iso_text *source = &chat->variants[which].source;
@@ -212,8 +218,7 @@ iso_status iso_chat_save(const iso_chat *chat, const char *folder)
         ISO_TRY(source->items ? iso_write_file(path, source->items, source->count) : iso_remove_file(path));
     }
     ISO_TRY(iso_path_join(path, folder, SETTINGS_FILE));
-    format_date(&chat->date, date);
-    json_t *settings = json_pack("{sO ss}", "chat_template_kwargs", chat->arguments, "date", date);
+    json_t *settings = iso_chat_settings(chat);
     const iso_status status = settings ? iso_json_save(path, settings) : iso_no_memory();
     json_decref(settings);
     return status;
