@@ -9,8 +9,12 @@ static const struct {
     cli_command *run;
     const char *summary;
 } COMMANDS[] = {
+    {"train", cli_train, "train or fine-tune a model"},
     {"data", cli_data, "show a data set as the model will see it"},
     {"tokenize", cli_tokenize, "print the token ids of a text"},
+    {"verify", cli_verify, "replay a run and check it bit for bit"},
+    {"diff", cli_diff, "say where two runs part, and why"},
+    {"report", cli_report, "write a page with a run's curves"},
     {0},
 };
 

@@ -7,8 +7,8 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
+#include "backends/host.h"
 #include "base/array.h"
 #include "base/error.h"
 #include "formats/safetensors.h"
@@ -127,13 +127,6 @@ void iso_job_notice(const iso_job *job, const char *format, ...)
 bool iso_job_should_stop(const iso_job *job)
 {
     return job->callbacks.stop && job->callbacks.stop(job->callbacks.context);
-}
-
-double iso_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 static iso_document document_at(const iso_data *data, int64_t index)

@@ -35,9 +35,6 @@ void iso_job_announce(const iso_job *job, int64_t first_step, int64_t last_step)
 __attribute__((format(printf, 2, 3))) void iso_job_notice(const iso_job *job, const char *format, ...);
 bool iso_job_should_stop(const iso_job *job);
 
-/* Seconds on a clock that never goes back. */
-double iso_seconds(void);
-
 iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row);
 
 bool iso_job_evaluates(const iso_job *job, int64_t step);

@@ -1,6 +1,7 @@
 /* A run from start to finish. */
 #include <inttypes.h>
 
+#include "backends/host.h"
 #include "base/error.h"
 #include "run/checkpoint.h"
 #include "run/files.h"
