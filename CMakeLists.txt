@@ -37,12 +37,10 @@ list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 add_library(cli STATIC ${sources})
 target_include_directories(cli INTERFACE cli)
 target_link_libraries(cli PUBLIC isobit PkgConfig::POPT)
-target_compile_options(cli PRIVATE -ffunction-sections)
 
 add_executable(command cli/main.c)
 set_target_properties(command PROPERTIES OUTPUT_NAME isobit)
 target_link_libraries(command PRIVATE cli)
-target_link_options(command PRIVATE LINKER:--gc-sections)
 
 add_executable(probe EXCLUDE_FROM_ALL tools/probe.c)
 set_target_properties(probe PROPERTIES OUTPUT_NAME isobit-probe)
