@@ -9,6 +9,8 @@ typedef int cli_command(int argc, const char **argv);
 cli_command cli_tokenize;
 cli_command cli_data;
 cli_command cli_train;
+cli_command cli_generate;
+cli_command cli_score;
 cli_command cli_verify;
 cli_command cli_diff;
 cli_command cli_report;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "commands.h"
+#include "isobit/runtime.h"
 #include "output.h"
 
 static const struct {
@@ -10,6 +11,8 @@ static const struct {
     const char *summary;
 } COMMANDS[] = {
     {"train", cli_train, "train or fine-tune a model"},
+    {"generate", cli_generate, "continue a prompt"},
+    {"score", cli_score, "measure a model's loss on data, token by token"},
     {"data", cli_data, "show a data set as the model will see it"},
     {"tokenize", cli_tokenize, "print the token ids of a text"},
     {"verify", cli_verify, "replay a run and check it bit for bit"},
@@ -42,7 +45,7 @@ static int run(int argc, const char **argv)
         return 0;
     }
     if (strcmp(name, "--version") == 0) {
-        printf("isobit %s\n", ISOBIT_VERSION);
+        printf("isobit %s, arithmetic version %d\n", iso_version(), iso_arithmetic_version());
         return 0;
     }
     for (int i = 0; COMMANDS[i].name; i++)
