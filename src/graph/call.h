@@ -68,20 +68,23 @@ typedef struct {
  * The ops marked T take a tail: their result, plus in[ISO_ADDEND] if present, goes to whichever of out[0],
  * out[ISO_ROWS] and out[ISO_COLUMNS] are present, as ISO_OP_EMIT defines. */
 typedef enum {
-    ISO_OP_EMIT,           /* T  x -> x */
-    ISO_OP_PACK_WEIGHT,    /*    f32, f16 or bf16 -> weight rows */
-    ISO_OP_REPACK,         /*    row pack -> column pack, or weight rows -> weight columns */
-    ISO_OP_PRODUCT,        /* T  x rows, weight rows, [bias] -> y */
-    ISO_OP_PRODUCT_DX,     /* T  dy rows, weight columns -> dx */
-    ISO_OP_PRODUCT_DW,     /*    dy columns, x columns -> total, [chain] */
-    ISO_OP_COLUMN_SUMS,    /*    dy -> one row of sums for each tile */
-    ISO_OP_JOIN_TILES,     /*    tile sums, their axis -> total, [chain] */
-    ISO_OP_GATHER,         /* T  f32, f16 or bf16 table (aligned or not), indices -> rows; zeros for -1 */
-    ISO_OP_GATHER_GRAD,    /*    dy, index of the rows by id -> total, [chain] */
-    ISO_OP_ZERO,           /*    -> zeros */
-    ISO_OP_SCATTER,        /*    x, distinct indices -> those rows of out[0]; -1 goes nowhere */
-    ISO_OP_RMS_NORM,       /* T  x, weight -> y, inverse rms */
-    ISO_OP_RMS_NORM_GRAD,  /* T  x, weight, inverse rms, dy -> dx, tile sums of the weight's gradient */
+    ISO_OP_EMIT,          /* T  x -> x */
+    ISO_OP_PACK_WEIGHT,   /*    f32, f16 or bf16 -> weight rows */
+    ISO_OP_REPACK,        /*    row pack -> column pack, or weight rows -> weight columns */
+    ISO_OP_PRODUCT,       /* T  x rows, weight rows, [bias] -> y */
+    ISO_OP_PRODUCT_DX,    /* T  dy rows, weight columns -> dx */
+    ISO_OP_PRODUCT_DW,    /*    dy columns, x columns -> total, [chain] */
+    ISO_OP_COLUMN_SUMS,   /*    dy -> one row of sums for each tile */
+    ISO_OP_JOIN_TILES,    /*    tile sums, their axis -> total, [chain] */
+    ISO_OP_GATHER,        /* T  f32, f16 or bf16 table (aligned or not), indices -> rows; zeros for -1 */
+    ISO_OP_GATHER_GRAD,   /*    dy, index of the rows by id -> total, [chain] */
+    ISO_OP_ZERO,          /*    -> zeros */
+    ISO_OP_SCATTER,       /*    x, distinct indices -> those rows of out[0]; -1 goes nowhere */
+    ISO_OP_RMS_NORM,      /* T  x, weight -> y, inverse rms */
+    ISO_OP_RMS_NORM_GRAD, /* T  x, weight, inverse rms, dy -> dx, tile sums of the weight's gradient */
+    ISO_OP_HEAD_NORM,     /* T  qkv, query weight|key weight -> qkv, inverse rms of each query and key head */
+    ISO_OP_HEAD_NORM_GRAD, /* T  qkv, weight, inverse rms, dy -> dqkv, tile sums of each head's columns */
+    ISO_OP_HEAD_SUMS,      /*    those tile sums, their axis -> tile sums of the weight's gradient */
     ISO_OP_ROPE,           /* T  qkv, positions, table -> qkv */
     ISO_OP_PACK_HEADS,     /*    qkv -> head pack */
     ISO_OP_CACHE_STORE,    /*    head pack, runs, page table -> those rows of the cache */

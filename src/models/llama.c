@@ -67,6 +67,8 @@ static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
     const iso_layer *layer = &llama->model->layers[n];
     const iso_heads heads = {c->heads, c->kv_heads, c->head_size, c->window[n]};
     iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv);
+    if (layer->head_norm)
+        qkv = iso_head_norm(g, qkv, heads, values_of(llama, layer->head_norm), (float)c->norm_eps);
     qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
     iso_tensor *o = iso_attention(g, qkv, heads, llama->runs, llama->pages, cache_of(llama, n));
     return iso_add(g, x, project(llama, o, layer->out));

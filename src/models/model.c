@@ -68,6 +68,11 @@ static void declare_layer(iso_model *model, int n)
     iso_layer *layer = &model->layers[n];
     layer->attention_norm = declare_norm(model, n, "input_layernorm");
     layer->qkv = declare_projection(model, n, c->width, c->qkv_bias, 3, qkv);
+    if (c->qk_norm) {
+        iso_parameter *p = layer->head_norm = declare(model, ISO_NORM, 1, 2 * c->head_size);
+        name_slice(p, 0, c->head_size, "model.layers.%d.self_attn.q_norm.weight", n);
+        name_slice(p, c->head_size, c->head_size, "model.layers.%d.self_attn.k_norm.weight", n);
+    }
     layer->out = declare_projection(model, n, queries, c->out_bias, 1, &(part){"self_attn.o_proj", c->width});
     layer->ffn_norm = declare_norm(model, n, "post_attention_layernorm");
     layer->gate_up = declare_projection(model, n, c->width, c->mlp_bias, 2, gate_up);
@@ -78,9 +83,6 @@ static void declare_layer(iso_model *model, int n)
 static iso_status declare_parameters(iso_model *model)
 {
     const iso_model_config *c = &model->config;
-    if (c->qk_norm)
-        return iso_fail(ISO_UNSUPPORTED, "%s: the query and key norms of %s are not implemented",
-                        model->folder, c->family);
     model->parameters = calloc(3 + PARAMETERS_PER_LAYER * c->layers, sizeof *model->parameters);
     model->layers = calloc(c->layers, sizeof *model->layers);
     if (!model->parameters || !model->layers)

@@ -34,7 +34,7 @@ typedef struct {
 } iso_projection;
 
 typedef struct {
-    iso_parameter *attention_norm, *ffn_norm;
+    iso_parameter *attention_norm, *head_norm, *ffn_norm;
     iso_projection qkv, out, gate_up, down;
 } iso_layer;
 

@@ -26,6 +26,8 @@ void iso_index_ids(const int32_t *ids, int count, int vocabulary, int32_t *index
  * A row of `table` is one position's cosines, then its sines. */
 iso_tensor *iso_rope(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *positions,
                      iso_tensor *table);
+/* The RMS norm of each query and key head. `weight` is one row: the query heads' and then the key heads'. */
+iso_tensor *iso_head_norm(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *weight, float epsilon);
 /* Causal attention. With a `cache` and its `pages`, keys and values are stored there and read from there. */
 iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *runs, iso_tensor *pages,
                           iso_tensor *cache);

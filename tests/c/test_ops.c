@@ -81,6 +81,14 @@ static iso_tensor *norm_linear(trial *t, int in, int out)
     return iso_add(t->g, x, iso_linear(t->g, y, parameter(t, in, in), NULL));
 }
 
+/* `out` is the head size. */
+static iso_tensor *head_norm(trial *t, int in, int out)
+{
+    const iso_heads heads = {4, 2, out};
+    iso_tensor *qkv = linear(t, in, (heads.heads + 2 * heads.kv_heads) * out);
+    return iso_head_norm(t->g, qkv, heads, parameter(t, 1, 2 * out), 1e-6f);
+}
+
 static iso_tensor *feed_forward(trial *t, int in, int out)
 {
     iso_tensor *h = iso_swiglu(t->g, linear(t, in, 2 * ISO_ROUND_UP(out, ISO_BLOCK)), out);
@@ -229,6 +237,7 @@ static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
 #define WINDOW MODEL("mistral", 17000, 64, 96, 1, 2, 2, 64, ", 'sliding_window': 100")
 #define HEADS_32 MODEL("llama", 256, 128, 344, 2, 4, 4, 32, "")
 #define ODD MODEL("llama", 131, 75, 53, 2, 6, 2, 10, ", 'attention_bias': true, 'mlp_bias': true")
+#define NORMED MODEL("qwen3", 200, 64, 64, 1, 2, 1, 128, "")
 #define HEADS_160 MODEL("mistral", 64, 48, 16, 1, 2, 1, 160, ", 'sliding_window': 7")
 
 static const test_case cases[] = {
@@ -241,6 +250,11 @@ static const test_case cases[] = {
     {"linear/non_finite", run_graph, linear_bias_add, 256, 200, 192, 130, true},
     {"rms_norm/tiles", run_graph, norm_linear, 256, 256, 320, 64},
     {"rms_norm/odd", run_graph, norm_linear, 300, 261, 147, 9},
+    {"head_norm/heads_128", run_graph, head_norm, 256, 256, 16, 128},
+    {"head_norm/heads_64", run_graph, head_norm, 384, 261, 16, 64},
+    {"head_norm/heads_160", run_graph, head_norm, 130, 13, 16, 160},
+    {"head_norm/odd", run_graph, head_norm, 300, 277, 9, 10},
+    {"head_norm/one_row", run_graph, head_norm, 1, 1, 16, 128},
     {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
     {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},
     {"swiglu/one_row", run_graph, feed_forward, 1, 1, 192, 384},
@@ -252,6 +266,8 @@ static const test_case cases[] = {
     {"train/heads_32", run_model, .config = HEADS_32, .training = {128, 4, .moments = ISO_MOMENTS_BF16_M}},
     {"train/odd", run_model, .config = ODD, .training = {150, 8, .groups = 2, .micro_batch = 1}},
     {"train/heads_160", run_model, .config = HEADS_160, .training = {100, 3}},
+    {"train/head_norm", run_model, .config = NORMED, .training = {200, 2}},
+    {"infer/head_norm", run_model, .config = NORMED, .training = {200, 2}},
     {"infer/heads_64", run_model, .config = HEADS_64, .training = {700, 3}},
     {"infer/heads_128", run_model, .config = HEADS_128, .training = {200, 3}},
     {"infer/window", run_model, .config = WINDOW, .training = {300, 2}},
