@@ -137,10 +137,14 @@ static iso_status open_checkpoint(const char *folder, json_t **manifest)
     return ISO_OK;
 }
 
-static iso_status check_step(const char *folder, const json_t *manifest, const iso_run_step *row)
+static iso_status check_step(const char *folder, const json_t *manifest, const iso_log *log, int64_t step)
 {
-    if (json_integer_value(json_object_get(manifest, "step")) != row->step ||
-        strcmp(iso_json_string(manifest, "digest", ""), row->digest) != 0)
+    if (step > (int64_t)log->rows.count)
+        return iso_fail(ISO_IO,
+                        "%s can be read only up to step %zu; restore it, or remove %s to go on from there",
+                        log->path, log->rows.count, folder);
+    if (json_integer_value(json_object_get(manifest, "step")) != step ||
+        strcmp(iso_json_string(manifest, "digest", ""), log->rows.items[step - 1].digest) != 0)
         return iso_fail(ISO_MISMATCH, "%s does not follow from the log's line for that step", folder);
     return ISO_OK;
 }
@@ -155,19 +159,22 @@ static iso_status load_state(iso_job *job, const char *folder, const json_t *man
     return ISO_OK;
 }
 
-/* Sets `step` if the checkpoint is sound. Passing over one costs time but no bit, so it is no failure. */
-static iso_status try_checkpoint(iso_job *job, const char *run, const iso_run_step *row, int64_t *step)
+/* Sets `restored` if the checkpoint is sound. Passing over a damaged one costs time but no bit. */
+static iso_status try_checkpoint(iso_job *job, const char *run, const iso_log *log, int64_t step,
+                                 int64_t *restored)
 {
     char folder[PATH_MAX];
     json_t *manifest;
-    ISO_TRY(checkpoint_path(folder, run, row->step));
-    iso_status status = ISO_OK;
-    if (open_checkpoint(folder, &manifest) || check_step(folder, manifest, row)) {
-        iso_job_notice(job, "passing over the checkpoint of step %" PRId64 ": %s", row->step,
-                       iso_error_message());
-    } else {
+    ISO_TRY(checkpoint_path(folder, run, step));
+    iso_status status = open_checkpoint(folder, &manifest);
+    if (!status)
+        status = check_step(folder, manifest, log, step);
+    if (!status) {
         status = load_state(job, folder, manifest);
-        *step = row->step;
+        *restored = step;
+    } else if (status == ISO_MISMATCH || status == ISO_INVALID) {
+        iso_job_notice(job, "passing over the checkpoint of step %" PRId64 ": %s", step, iso_error_message());
+        status = ISO_OK;
     }
     json_decref(manifest);
     return status;
@@ -180,8 +187,8 @@ iso_status iso_checkpoint_restore(iso_job *job, const char *run, const iso_log *
     iso_status status = iso_checkpoint_steps(run, &steps);
     *step = 0;
     for (size_t i = steps.count; !status && !*step && i-- > 0;)
-        if (steps.items[i] <= ISO_MIN(latest, (int64_t)log->rows.count))
-            status = try_checkpoint(job, run, &log->rows.items[steps.items[i] - 1], step);
+        if (steps.items[i] <= latest)
+            status = try_checkpoint(job, run, log, steps.items[i], step);
     free(steps.items);
     return status;
 }

@@ -16,7 +16,7 @@ iso_status iso_checkpoint_steps(const char *run, iso_steps *steps);
 /* Saves the job's state, which is that after `row`. It appears whole or not at all. */
 iso_status iso_checkpoint_save(iso_job *job, const char *run, const iso_run_step *row);
 
-/* Loads the latest sound checkpoint of the log's steps up to `latest`, and gives notice of any that it passes
+/* Loads the latest sound checkpoint up to step `latest`, and gives notice of any that it passes
  * over. If there is none, the job keeps its starting weights and `step` is 0. */
 iso_status iso_checkpoint_restore(iso_job *job, const char *run, const iso_log *log, int64_t latest,
                                   int64_t *step);

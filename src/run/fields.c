@@ -76,8 +76,8 @@ const iso_field iso_fields[] = {
     {INT(eval_every, 0, INT_MAX), {"eval-every", ISO_ROLE_RECIPE, "N", NULL,
         "updates between held-out losses; 0 for the end alone (default: up to ten in a run)", {"eval-steps"}}},
 
-    {TEXT(data.format), {"data-format", ISO_ROLE_RECIPE, "text|jsonl|json|csv|tsv", NULL,
-        "(default: by the file's name)"}},
+    {TEXT(data.format), {"data-format", ISO_ROLE_RECIPE, "FORMAT", NULL,
+        "text, jsonl, json, csv or tsv (default: by the file's name)"}},
     {TEXT(data.text_column), {"text-column", ISO_ROLE_RECIPE, "NAME", NULL,
         "the column that holds each document", {"dataset-text-field"}}},
     {TEXT(data.prompt_column), {"prompt-column", ISO_ROLE_RECIPE, "NAME", NULL, "the column of prompts"}},

@@ -17,7 +17,8 @@ typedef struct {
     FILE *file; /* NULL until iso_log_restart */
 } iso_log;
 
-/* An absent log has no rows, and a last line that was cut short is left out. Close `log` on failure too. */
+/* An absent log has no rows, and a last line that was cut short is left out. ISO_INVALID keeps the rows
+ * before the bad line. Close `log` on failure too. */
 iso_status iso_log_read(iso_log *log, const char *folder);
 void iso_log_close(iso_log *log);
 

@@ -30,9 +30,10 @@ static const char HEAD[] =
     ".pair{display:grid;grid-template-columns:repeat(auto-fit,minmax(280px,1fr));gap:0 2rem}\n"
     "table{border-collapse:collapse;width:100%;font-size:13px}\n"
     "th,td{text-align:left;vertical-align:top;font-weight:400;padding:.2rem 1rem .2rem 0;"
-    "border-top:1px solid var(--rule)}th{white-space:nowrap}\n"
-    "td,code{font:12px/1.6 ui-monospace,monospace}td th{white-space:normal;min-width:7em}"
+    "border-top:1px solid var(--rule)}th{white-space:nowrap;width:12em}\n"
+    "td,code{font:12px/1.6 ui-monospace,monospace}td{padding-right:0}td th{white-space:normal}"
     "td tr:first-child>*{border:0;padding-top:0}\n"
+    "@media(max-width:640px){body>figure text{font-size:20px}th{width:auto}}\n"
     "text{font-size:12px;fill:var(--soft)}.grid{stroke:var(--rule)}\n"
     "polyline{fill:none;stroke:currentColor;stroke-width:2;stroke-linejoin:round}circle{fill:currentColor}\n"
     ".train,.faint{color:var(--train)}.held{color:var(--held)}polyline.faint{opacity:.3;stroke-width:1}\n"
@@ -63,7 +64,7 @@ static void print_table(const page_streams *page, json_t *object)
         fputs("<tr><th>", page->markup);
         fputs(key, page->text);
         fputs("<td>", page->markup);
-        if (json_is_object(value))
+        if (json_object_size(value))
             print_table(page, value);
         else
             iso_print_value(page->text, value);

@@ -108,6 +108,16 @@ static iso_status explain_ending(training *run, iso_status status)
     return status;
 }
 
+/* A power cut can leave rubbish after the latest checkpoint's line. Those steps are taken again anyway. */
+static iso_status read_earlier_log(training *run)
+{
+    const iso_status status = iso_log_read(&run->log, run->job.recipe.out);
+    if (status != ISO_INVALID)
+        return status;
+    iso_job_notice(&run->job, "%s", iso_error_message());
+    return ISO_OK;
+}
+
 /* Sets `finished` if there is nothing left to do. */
 static iso_status check_resumable(training *run, iso_train_result *result, bool *finished)
 {
@@ -118,7 +128,7 @@ static iso_status check_resumable(training *run, iso_train_result *result, bool 
                         iso_error_message());
     *finished = iso_record_weights(run->earlier, result) && iso_folder_has(out, result->weights_file);
     if (!*finished)
-        return iso_log_read(&run->log, out);
+        return read_earlier_log(run);
     ISO_TRY(iso_check_listed(json_object_get(run->earlier, "outputs"), out, result->weights_file));
     iso_job_notice(&run->job, "%s is finished already", out);
     return ISO_OK;

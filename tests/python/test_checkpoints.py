@@ -28,7 +28,7 @@ def test_resuming_after_update_7_of_15_ends_on_the_same_bytes(train, moments):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_loses_no_bit(isobit, train, number):
     """The child cannot finish first: the pipe of its output fills up, since nobody reads it."""
-    recipe = {"steps": 60, "eval_split": 2, "eval_every": 7}
+    recipe = {"steps": 40, "batch_size": 1, "eval_split": 2, "eval_every": 7}
     arguments = train.arguments("run", **recipe, save_every=2 if number == signal.SIGKILL else None)
     command = [isobit.path, *arguments, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, pipesize=4096) as process:
@@ -61,6 +61,19 @@ def test_a_damaged_checkpoint_and_a_torn_log_line_are_passed_over(train):
     assert "going on from the checkpoint of step 4" in train.result.stderr
     assert outcome(run) == expected
     assert "3 checkpoints" in train.isobit("verify", run).stdout
+
+
+def test_a_log_may_be_damaged_after_the_checkpoint_but_not_before(train):
+    run = train(save_every=3)
+    expected = outcome(run)
+    unfinish(run)
+    lines = expected[1].splitlines(keepends=True)
+    (run / "log.jsonl").write_text(lines[0] + "\0" * 50 + "".join(lines[1:]))
+    before = snapshot(run)
+    assert "only up to step 1" in train.fails(resume=True)
+    assert snapshot(run) == before
+    (run / "log.jsonl").write_text("".join(lines[:3]) + "\0" * 50 + lines[4])
+    assert outcome(train(resume=True)) == expected
 
 
 def test_resume_starts_a_new_run_and_leaves_a_finished_one(train):
