@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "formats/safetensors.h"
 #include "run/schedule.h"
+#include "runtime/runtime.h"
 
 iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_run_callbacks *callbacks)
 {
@@ -79,6 +80,7 @@ iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
     const iso_model_info model = iso_model_describe(job->model);
     if (recipe->trainer.seq_len == ISO_UNSET)
         recipe->trainer.seq_len = ISO_MIN(ISO_DEFAULT_SEQ_LEN, model.max_positions);
+    recipe->data.threads = runtime->threads;
     ISO_TRY(open_data(job));
     ISO_TRY(iso_order_open(recipe, iso_data_count(job->data), &job->order));
     job->held_out = job->eval_data ? iso_data_count(job->eval_data) : job->order.held_count;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "arith/control.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "run/number.h"
@@ -134,6 +135,7 @@ static iso_status check_strictly(const char *path)
 
 iso_status iso_settings_load(iso_settings *settings, const char *path)
 {
+    ISO_DEFAULT_FLOATS;
     json_t *object;
     ISO_TRY(iso_json_load(path, &object));
     iso_status status = check_strictly(path);

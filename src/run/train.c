@@ -1,6 +1,7 @@
 /* A run from start to finish. */
 #include <inttypes.h>
 
+#include "arith/control.h"
 #include "backends/host.h"
 #include "base/error.h"
 #include "run/checkpoint.h"
@@ -174,6 +175,7 @@ static iso_status train(training *run, iso_runtime *runtime, iso_train_result *r
 iso_status iso_train(iso_runtime *runtime, const iso_settings *settings, const iso_run_callbacks *callbacks,
                      iso_train_result *result)
 {
+    ISO_DEFAULT_FLOATS;
     training run = {0};
     iso_status status = iso_job_open(&run.job, settings, callbacks);
     if (!status)

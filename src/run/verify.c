@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "arith/control.h"
 #include "base/error.h"
 #include "run/checkpoint.h"
 #include "run/files.h"
@@ -175,6 +176,7 @@ static iso_status verify(replay *run, iso_runtime *runtime, const iso_verify_opt
 iso_status iso_verify(iso_runtime *runtime, const char *folder, const iso_verify_options *options,
                       const iso_run_callbacks *callbacks, iso_verify_result *result)
 {
+    ISO_DEFAULT_FLOATS;
     *result = (iso_verify_result){.first_step = 1};
     replay run = {.result = result};
     iso_status status = iso_stored_run_open(&run.stored, folder);

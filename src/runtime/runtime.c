@@ -52,7 +52,7 @@ iso_status iso_runtime_open(const iso_runtime_options *options, iso_runtime **ru
         backend->close(backend);
         return iso_no_memory();
     }
-    **runtime = (iso_runtime){backend, options->dispatch};
+    **runtime = (iso_runtime){backend, options->dispatch, options->threads};
     return ISO_OK;
 }
 

@@ -9,6 +9,7 @@
 struct iso_runtime {
     iso_backend *backend;
     iso_dispatch dispatch;
+    int threads; /* as asked for: 0 is every core */
     ISO_ARRAY(iso_timing) timings;
 };
 

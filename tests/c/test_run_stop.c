@@ -1,6 +1,8 @@
 /* A run may be stopped at any point where it asks, in the middle of an evaluation too. */
 #include "support/scratch.h"
 
+#include <fenv.h>
+
 #include "base/array.h"
 #include "base/file.h"
 #include "isobit/train.h"
@@ -66,7 +68,11 @@ static void every_stop_resumes_to_the_same_bytes(void **state)
                          patience ? ISO_OK : ISO_INVALID);
         assert_int_equal(verified.checkpoints, patience > 0);
         assert_int_equal(train(runtime, settings, out, 0), ISO_STOPPED);
+        /* The host program's rounding mode must not reach the schedule, the sums or the log's digits. */
+        fesetround(FE_UPWARD);
         expect_ok(train(runtime, settings, out, asks));
+        expect_ok(iso_verify(runtime, out, &(iso_verify_options){0}, NULL, &verified));
+        fesetround(FE_TONEAREST);
         assert_same_file(unbroken, out, "log.jsonl");
         assert_same_file(unbroken, out, "model.safetensors");
     }
