@@ -9,8 +9,8 @@
 #include "formats/data/reader.h"
 #include "formats/data/row.h"
 
-/* How many rows of titles and notes may stand above the header. */
-enum { MAX_TITLE_ROWS = 16 };
+/* How much, in titles and notes, may stand above the header. */
+enum { MAX_TITLE_ROWS = 16, MAX_TITLE_BYTES = 1 << 16 };
 
 struct iso_csv {
     struct csv_parser parser;
@@ -142,6 +142,7 @@ static iso_status seek_header(iso_reader *reader, char separator, int rows)
     reader->at = reader->start;
     reader->line = 1;
     iso_status status = ISO_INVALID;
+    size_t widest_title = 0;
     for (int i = 0; i < rows && status; i++) {
         ISO_TRY(read_cells(reader));
         json_t *names = name_cells(csv->cells, csv->cells);
@@ -150,10 +151,28 @@ static iso_status seek_header(iso_reader *reader, char separator, int rows)
         status = iso_check_columns(reader->options, names);
         if (!status && json_object_size(names) != count_names(csv->cells))
             status = iso_fail(ISO_INVALID, "two columns have the same name; rename one");
+        /* Below a row as wide as itself, a cell that reads "text" is data, not a column's name. */
+        if (!status && widest_title > 1 && widest_title >= json_object_size(names))
+            status = iso_fail(ISO_INVALID, "this is not the header");
+        widest_title = ISO_MAX(widest_title, count_names(csv->cells));
         json_decref(names);
     }
     return status ? iso_fail(status, "%s:%" PRId64 ": %s", reader->path, csv->line, iso_error_message())
                   : ISO_OK;
+}
+
+/* The separator that shows a header nearest to the top. Without one, the likeliest makes the best message. */
+static char find_separator(const iso_reader *reader, char likeliest, int *rows)
+{
+    const char separators[] = {likeliest, ',', ';', '\t', '|'};
+    iso_reader top = *reader;
+    top.end = top.start + ISO_MIN(top.end - top.start, MAX_TITLE_BYTES);
+    for (*rows = 1; *rows <= MAX_TITLE_ROWS + 1; ++*rows)
+        for (size_t i = 0; i < ISO_COUNT(separators); i++)
+            if (!seek_header(&top, separators[i], *rows))
+                return separators[i];
+    *rows = 1;
+    return likeliest;
 }
 
 iso_status iso_csv_open(iso_reader *reader, char likeliest_separator)
@@ -161,17 +180,11 @@ iso_status iso_csv_open(iso_reader *reader, char likeliest_separator)
     iso_csv *csv = reader->csv = calloc(1, sizeof *csv);
     if (!csv || !(csv->cells = json_array()))
         return iso_no_memory();
-    const char separators[] = {likeliest_separator, ',', ';', '\t', '|'};
-    for (int rows = 1; rows <= MAX_TITLE_ROWS + 1; rows++) {
-        for (size_t i = 0; i < ISO_COUNT(separators); i++) {
-            if (!seek_header(reader, separators[i], rows)) {
-                csv->header = json_copy(csv->cells);
-                return csv->header ? ISO_OK : iso_no_memory();
-            }
-        }
-    }
-    /* The first row's fault is the one to report. */
-    return seek_header(reader, likeliest_separator, 1);
+    int rows;
+    const char separator = find_separator(reader, likeliest_separator, &rows);
+    ISO_TRY(seek_header(reader, separator, rows));
+    csv->header = json_copy(csv->cells);
+    return csv->header ? ISO_OK : iso_no_memory();
 }
 
 void iso_csv_close(iso_reader *reader)

@@ -3,10 +3,12 @@
  * An answer is all that the template wrote for an assistant's message, less the opening that a generation
  * prompt would supply. The marks say which bytes those are, so it does not matter that a template may lay out
  * a turn differently once others follow it. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "formats/template/conversation.h"
+#include "formats/template/text.h"
 
 static size_t turn_at(jinja_text text, size_t at)
 {
@@ -30,9 +32,9 @@ static size_t end_of_turns(jinja_text text)
     return at;
 }
 
-/* Renders the prompt of the first answer that has one, and finds where its generation prompt starts. */
+/* Renders the prompt of the first answer that has one, and finds the generation prompt in it. */
 static iso_status render_opening(const iso_chat *chat, const iso_conversation *conversation, jinja_text whole,
-                                 iso_rendering *prompt, size_t *start)
+                                 iso_rendering *prompt, jinja_text *opening)
 {
     const size_t count = json_array_size(conversation->messages);
     size_t before = 1;
@@ -48,14 +50,14 @@ static iso_status render_opening(const iso_chat *chat, const iso_conversation *c
     ISO_TRY(status);
     /* Some templates write the generation prompt inside their loop, where it counts as part of the last turn.
      */
-    *start = first_byte_of(whole, before + 1);
-    if (*start > prompt->text.length || memcmp(whole.bytes, prompt->text.bytes, *start) != 0)
-        *start = end_of_turns(prompt->text);
+    size_t start = first_byte_of(whole, before + 1);
+    if (start > prompt->text.length || memcmp(whole.bytes, prompt->text.bytes, start) != 0)
+        start = end_of_turns(prompt->text);
+    *opening = iso_jinja_part(prompt->text, start, prompt->text.length);
     return ISO_OK;
 }
 
-static void mark_turns(jinja_text text, const char *opening, size_t opening_length, const bool *trained,
-                       uint8_t *is_target)
+static void mark_turns(jinja_text text, jinja_text opening, const bool *trained, uint8_t *is_target)
 {
     size_t turn = 0, matched = 0;
     for (size_t at = 0; at < text.length; at++) {
@@ -63,44 +65,64 @@ static void mark_turns(jinja_text text, const char *opening, size_t opening_leng
             turn = turn_at(text, at);
             matched = 0;
         }
-        const bool opens = matched < opening_length && text.bytes[at] == opening[matched] &&
+        const bool opens = matched < opening.length && text.bytes[at] == opening.bytes[matched] &&
                            !(text.marks[at] & JINJA_FROM_DATA);
-        matched = opens ? matched + 1 : opening_length;
+        matched = opens ? matched + 1 : opening.length;
         is_target[at] = !opens && turn_at(text, at) && trained[turn_at(text, at) - 1];
     }
+}
+
+/* A template that reaches messages by index, or through copies, writes their end tokens outside any turn. */
+static iso_status check_turns(jinja_text text, const bool *trained, size_t count)
+{
+    enum { WRITTEN = 1, FRAMED = 2, LOOSE_END = 4 };
+    uint8_t *seen = calloc(count + 1, 1);
+    if (!seen)
+        return iso_no_memory();
+    for (size_t at = 0; at < text.length; at++)
+        seen[turn_at(text, at)] |= WRITTEN | (text.marks[at] & JINJA_FROM_DATA ? 0 : FRAMED) |
+                                   (at + 1 < text.length && !turn_at(text, at + 1) ? LOOSE_END : 0);
+    size_t turn = 1;
+    while (turn <= count && (!trained[turn - 1] || seen[turn] == WRITTEN || (seen[turn] & FRAMED)))
+        turn++;
+    free(seen);
+    if (turn > count)
+        return ISO_OK;
+    return iso_fail(ISO_UNSUPPORTED,
+                    "no loop over the messages in the chat template writes message %zu, so its "
+                    "tokens cannot be found; put {%% generation %%} around answers, or pass --loss-on all",
+                    turn);
+}
+
+/* After its loop, a template may close the last answer, or open a new one whether or not it is asked to. */
+static void mark_tail(jinja_text text, jinja_text opening, uint8_t *is_target)
+{
+    const size_t tail = end_of_turns(text);
+    if (!iso_jinja_same_text(iso_jinja_part(text, tail, text.length), opening))
+        memset(is_target + tail, true, text.length - tail);
 }
 
 iso_status iso_mark_answers(const iso_chat *chat, const iso_conversation *conversation,
                             const iso_rendering *rendering, const bool *trained, uint8_t *is_target)
 {
     const jinja_text text = rendering->text;
+    const size_t count = json_array_size(conversation->messages);
+    if (!memchr(trained, true, count))
+        return ISO_OK;
     if (rendering->has_generation_blocks) {
         for (size_t at = 0; at < text.length; at++)
             is_target[at] =
                 (text.marks[at] & JINJA_GENERATED) && (!turn_at(text, at) || trained[turn_at(text, at) - 1]);
         return ISO_OK;
     }
-    const size_t count = json_array_size(conversation->messages);
-    bool any = false;
-    for (size_t i = 0; i < count; i++) {
-        any |= trained[i];
-        if (trained[i] && !rendering->looped[i])
-            return iso_fail(
-                ISO_UNSUPPORTED,
-                "no loop over the messages in the chat template writes message %zu, so its "
-                "tokens cannot be found; put {%% generation %%} around answers, or pass --loss-on all",
-                i + 1);
-    }
-    if (!any)
-        return ISO_OK;
+    ISO_TRY(check_turns(text, trained, count));
     iso_rendering prompt = {0};
-    size_t start = 0;
-    const iso_status status = render_opening(chat, conversation, text, &prompt, &start);
+    jinja_text opening;
+    const iso_status status = render_opening(chat, conversation, text, &prompt, &opening);
     if (!status)
-        mark_turns(text, prompt.text.bytes + start, prompt.text.length - start, trained, is_target);
+        mark_turns(text, opening, trained, is_target);
+    if (!status && trained[count - 1])
+        mark_tail(text, opening, is_target);
     iso_rendering_free(&prompt);
-    /* A template may close the last answer only after its loop. */
-    for (size_t at = end_of_turns(text); trained[count - 1] && at < text.length; at++)
-        is_target[at] = true;
     return status;
 }

@@ -91,7 +91,6 @@ static void render(jinja *j, void *argument)
     render_job *job = argument;
     const iso_template_input *input = job->input;
     jinja_scope *scope = iso_jinja_scope(j, NULL);
-    j->looped = iso_jinja_allocate(j, json_array_size(input->messages), sizeof(bool));
     define(j, scope, "tools", JINJA_VALUE(NONE));
     define(j, scope, "documents", JINJA_VALUE(NONE));
     define_all(j, scope, input->special_tokens, 0);
@@ -110,7 +109,7 @@ iso_status iso_template_render(const iso_template *parsed, const iso_template_in
     jinja j = {.name = parsed->name, .line = 1, .date = &input->date};
     render_job job = {parsed, input};
     const iso_status status = iso_jinja_guard(&j, render, &job);
-    *rendering = (iso_rendering){iso_jinja_written(&job.out), j.looped, j.has_generation_blocks, j.blocks};
+    *rendering = (iso_rendering){iso_jinja_written(&job.out), j.has_generation_blocks, j.blocks};
     return status;
 }
 

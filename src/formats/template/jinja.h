@@ -45,8 +45,7 @@ typedef struct {
 } iso_template_input;
 
 typedef struct {
-    jinja_text text;    /* with marks, unless it is empty */
-    const bool *looped; /* for each message, whether the template wrote anything while a loop was at it */
+    jinja_text text; /* with marks, unless it is empty */
     bool has_generation_blocks;
     struct jinja_block *memory;
 } iso_rendering;

@@ -20,7 +20,6 @@ typedef struct {
 
     const struct tm *date;
     jinja_mark turn; /* the message that the innermost loop over messages is at */
-    bool *looped;
     bool has_generation_blocks;
 } jinja;
 

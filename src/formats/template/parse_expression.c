@@ -129,6 +129,10 @@ static jinja_node *parse_primary(jinja_parser *p)
         iso_jinja_expect(p, ")");
         return inside;
     }
+    if (is(p->token, "*") || is(p->token, "**")) {
+        p->j->line = p->token->line;
+        iso_jinja_refuse(p->j, "unpacking with %.*s", JINJA_SHOW(p->token->spelling));
+    }
     if (p->token->kind != TOKEN_NAME)
         iso_jinja_unexpected(p, "a value");
     jinja_node *name = iso_jinja_node(p, NODE_NAME, NULL);

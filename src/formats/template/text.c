@@ -106,8 +106,6 @@ static void write_marked(jinja *j, jinja_writer *out, jinja_text text, jinja_mar
         out->bytes[out->length] = text.bytes[i];
         out->marks[out->length++] = mark & JINJA_TURN ? mark : mark | j->turn;
     }
-    if (j->turn && text.length)
-        j->looped[j->turn - 1] = true;
 }
 
 void iso_jinja_write(jinja *j, jinja_writer *out, jinja_text text)
