@@ -18,6 +18,9 @@ void cli_data_notes(const iso_data_stats *stats, int seq_len)
                  " rows spell a special token, which stays text; pass --parse-special if "
                  "the token is meant",
                  stats->spelled, stats->rows);
+    if (stats->empty_answers)
+        cli_note("%" PRId64 " of %" PRId64 " rows have an empty answer, so their only target is its end",
+                 stats->empty_answers, stats->rows);
     if (stats->plain_prompts)
         cli_note(
             "prompts and completions are joined as plain text; pass --prompt-style chat to use the model's "

@@ -52,6 +52,7 @@ typedef struct {
     int64_t skipped;       /* rows left out for having no target within seq_len */
     int64_t spelled;       /* rows in which the spelling of a special token stayed text */
     int64_t plain_prompts; /* rows joined as plain text by default, although the model has a chat template */
+    int64_t empty_answers; /* rows whose completion or output is an empty string */
     int64_t longest_row;
     int median, p90, p99, longest; /* lengths of the examples */
     char files_sha256[65];         /* of the input's bytes, file after file; in hex */

@@ -85,6 +85,7 @@ static iso_status add_job(iso_cutter *cutter, const iso_batch *batch, const iso_
         stats->split += examples > 1;
         stats->truncated += examples && truncated;
         stats->spelled += cutter->rest.spelled;
+        stats->empty_answers += document->empty_answer;
         stats->plain_prompts += document->plain_prompt;
         stats->longest_row = ISO_MAX(stats->longest_row, cutter->row_tokens);
     }

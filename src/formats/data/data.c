@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -35,6 +36,9 @@ static iso_status choose_reader(iso_reader *reader, next_record **next)
     ISO_TRY(iso_data_format_of(reader->path, options->format, reader->at, reader->end - reader->at, &format));
     if (iso_skip_blanks(reader->at, reader->end) == reader->end)
         return iso_fail(ISO_INVALID, "%s is empty", reader->path);
+    if (format != ISO_FORMAT_TEXT && reader->end - reader->at >= 3 && !memcmp(reader->at, "```", 3))
+        return iso_fail(ISO_INVALID, "%s:1: the rows are inside a Markdown fence; remove the ``` lines",
+                        reader->path);
     if (format == ISO_FORMAT_CSV || format == ISO_FORMAT_TSV) {
         *next = iso_next_csv_row;
         return iso_csv_open(reader, format == ISO_FORMAT_TSV ? '\t' : ',');

@@ -32,11 +32,20 @@ static void on_row_end(int terminator, void *context)
     ((iso_csv *)context)->complete = true;
 }
 
-/* Spaces are data: a completion often starts with one. */
-static int is_trimmed(unsigned char c)
+static int is_never_space(unsigned char c)
 {
     (void)c;
     return 0;
+}
+
+/* Spaces are data, as a completion often starts with one, unless the header has one after every separator. */
+static void choose_trimming(const iso_reader *reader, char separator)
+{
+    const char *at = iso_skip_blanks(reader->at, reader->end), *end = iso_line_end(at, reader->end);
+    bool padded = memchr(at, separator, end - at);
+    for (; at + 1 < end; at++)
+        padded &= *at != separator || at[1] == ' ';
+    csv_set_space_func(&reader->csv->parser, padded ? NULL : is_never_space);
 }
 
 static iso_status feed(const iso_reader *reader, const char *at, size_t size)
@@ -138,12 +147,12 @@ static iso_status seek_header(iso_reader *reader, char separator, int rows)
     csv_free(&csv->parser);
     csv_init(&csv->parser, CSV_STRICT);
     csv_set_delim(&csv->parser, separator);
-    csv_set_space_func(&csv->parser, is_trimmed);
     reader->at = reader->start;
     reader->line = 1;
     iso_status status = ISO_INVALID;
     size_t widest_title = 0;
     for (int i = 0; i < rows && status; i++) {
+        choose_trimming(reader, separator);
         ISO_TRY(read_cells(reader));
         json_t *names = name_cells(csv->cells, csv->cells);
         if (!names)
@@ -210,9 +219,9 @@ iso_status iso_next_csv_row(iso_reader *reader, iso_record *record)
         return ISO_OK;
     if (!is_blank_from(csv->cells, expected) || !is_blank_from(csv->header, count))
         return iso_fail(ISO_INVALID,
-                        "%s:%" PRId64 ": the row has %zu cells and the header has %zu; a cell that holds "
+                        "%s:%" PRId64 ": the header has %zu cells and the row has %zu; a cell that holds "
                         "the separator or a line break needs quotes",
-                        reader->path, csv->line, count, expected);
+                        reader->path, csv->line, expected, count);
     *record = (iso_record){.bytes = start, .size = reader->at - start, .line = csv->line};
     record->row = name_cells(csv->header, csv->cells);
     return record->row ? ISO_OK : iso_no_memory();

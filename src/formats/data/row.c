@@ -126,6 +126,8 @@ iso_status iso_row_to_document(const iso_row_context *context, json_t *row, iso_
     ISO_TRY(find_kind(context->options, row, &kind));
     if (!context->tokenizer && kind.read != iso_read_ids_row)
         return iso_fail(ISO_INVALID, "the model has no tokenizer.json, so rows must hold \"input_ids\"");
+    const json_t *answer = kind.second ? iso_column(row, kind.second) : NULL;
+    document->empty_answer = json_is_string(answer) && !json_string_length(answer);
     ISO_TRY(kind.read(context, row, kind.first, kind.second, document));
     return context->loss_on == ISO_LOSS_ALL ? iso_set_targets(document, 0) : ISO_OK;
 }

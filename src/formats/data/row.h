@@ -14,7 +14,8 @@ typedef struct {
     iso_flags is_target; /* one for each id */
     bool divisible;      /* a long one is cut into several examples, not truncated */
     bool spelled;        /* its text holds the spelling of a special token */
-    bool plain_prompt;   /* it was joined as plain text by default, although there is a template */
+    bool empty_answer;
+    bool plain_prompt; /* it was joined as plain text by default, although there is a template */
 } iso_row_tokens;
 
 typedef enum { ISO_LOSS_ANSWERS, ISO_LOSS_LAST_ANSWER, ISO_LOSS_ALL } iso_loss_on;

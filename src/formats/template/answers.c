@@ -95,10 +95,11 @@ static iso_status check_turns(jinja_text text, const bool *trained, size_t count
 }
 
 /* After its loop, a template may close the last answer, or open a new one whether or not it is asked to. */
-static void mark_tail(jinja_text text, jinja_text opening, uint8_t *is_target)
+static void mark_tail(jinja_text text, jinja_text opening, size_t last_turn, uint8_t *is_target)
 {
     const size_t tail = end_of_turns(text);
-    if (!iso_jinja_same_text(iso_jinja_part(text, tail, text.length), opening))
+    const bool last_has_opening = !is_target[first_byte_of(text, last_turn)];
+    if (!last_has_opening || !iso_jinja_same_text(iso_jinja_part(text, tail, text.length), opening))
         memset(is_target + tail, true, text.length - tail);
 }
 
@@ -122,7 +123,7 @@ iso_status iso_mark_answers(const iso_chat *chat, const iso_conversation *conver
     if (!status)
         mark_turns(text, opening, trained, is_target);
     if (!status && trained[count - 1])
-        mark_tail(text, opening, is_target);
+        mark_tail(text, opening, count, is_target);
     iso_rendering_free(&prompt);
     return status;
 }
