@@ -89,6 +89,13 @@ static iso_tensor *head_norm(trial *t, int in, int out)
     return iso_head_norm(t->g, qkv, heads, parameter(t, 1, 2 * out), 1e-6f);
 }
 
+static iso_tensor *bare_norm(trial *t, int in, int out)
+{
+    (void)out;
+    iso_tensor *x = activation(t, in);
+    return iso_rms_norm(t->g, x, parameter(t, 1, in), 1e-5f);
+}
+
 static iso_tensor *feed_forward(trial *t, int in, int out)
 {
     iso_tensor *h = iso_swiglu(t->g, linear(t, in, 2 * ISO_ROUND_UP(out, ISO_BLOCK)), out);
@@ -255,6 +262,9 @@ static const test_case cases[] = {
     {"head_norm/heads_160", run_graph, head_norm, 130, 13, 16, 160},
     {"head_norm/odd", run_graph, head_norm, 300, 277, 9, 10},
     {"head_norm/one_row", run_graph, head_norm, 1, 1, 16, 128},
+    {"rms_norm/one_block", run_graph, bare_norm, 200, 150, 100, 0, true},
+    {"rms_norm/wide", run_graph, bare_norm, 130, 129, 16600},
+    {"linear/deep", run_graph, linear, 20, 9, 8452, 24},
     {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
     {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},
     {"swiglu/one_row", run_graph, feed_forward, 1, 1, 192, 384},
