@@ -1,5 +1,6 @@
 #!/bin/sh
 # Trains a tiny Llama three times, in different ways, and checks each result against the digest in README.md.
+# Usage: run.sh [COMMAND [DEVICE of the first run]]
 set -eu
 here=$(dirname "$0")
 isobit=${1:-$here/../../build/isobit}
@@ -22,7 +23,7 @@ train() {
     [ "$digest" = "$expected" ] || differing=1
 }
 
-train first --device auto
+train first --device "${2:-auto}"
 
 printf '\n== Its stories\n'
 seed=0

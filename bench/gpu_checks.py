@@ -1,0 +1,98 @@
+"""The checks of gpu.py. Each returns a few words about what it saw, or raises."""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import probe
+from speed import random_ids
+
+ROOT = Path(__file__).resolve().parents[1]
+PATHS = ["wgmma", "mma", "fma"]
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def run(command: list[object], options: argparse.Namespace, **environment: str) -> str:
+    """Returns standard output and then standard error."""
+    finished = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=options.timeout,
+    )
+    output = finished.stdout + finished.stderr
+    if finished.returncode:
+        lines = [line for line in output.splitlines() if not re.match(r"\[ +(RUN|OK) +\]", line)]
+        raise CheckFailed("\n".join([f"exit status {finished.returncode}", *lines[:40]]))
+    return output
+
+
+def ops(math: str, path: str, options: argparse.Namespace, sanitize: bool = False) -> str:
+    """A GPU that lacks `path` takes the best that it has."""
+    tool = ["compute-sanitizer", "--error-exitcode=1"] if sanitize else []
+    backend = "avx2" if options.device == "cpu" else options.device
+    command = [*tool, options.build / "test_ops", f"/{math}/"]
+    output = run(command, options, ISOBIT_TEST_BACKEND=backend, ISOBIT_CUDA_PATH=path)
+    return f"{output.count(' OK ]')} cases"
+
+
+def demo(options: argparse.Namespace) -> str:
+    output = run([ROOT / "examples/demo/run.sh", options.build / "isobit", options.device], options)
+    return re.findall("([0-9a-f]{64})  README.md", output)[0]
+
+
+def same_on_both(result: Callable[[str], str], options: argparse.Namespace) -> str:
+    on_device, on_cpu = result(options.device), result("cpu")
+    if on_device != on_cpu:
+        raise CheckFailed(f"{options.device}: {on_device[:500]}\ncpu: {on_cpu[:500]}")
+    return on_cpu
+
+
+def weights(model: Path, options: argparse.Namespace) -> str:
+    """Three steps, on documents of full and of ragged lengths."""
+    chance = random.Random(0)
+    documents = random_ids(model, 12, options.seq_len)
+    documents[1::2] = [ids[: chance.randrange(2, len(ids))] for ids in documents[1::2]]
+
+    def digest(device: str) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            steps = [{"step": documents[first : first + 4]} for first in (0, 4, 8)]
+            recipe = {"batch_size": 4, "seq_len": options.seq_len, "lr": 1e-3, "max_grad_norm": 1}
+            requests = [*steps, {"save": folder}]
+            answers = probe.ask(options.build, requests, model=model, init=True, device=device, **recipe)
+            return str(answers[-1]["sha256"])
+
+    return same_on_both(digest, options)
+
+
+def tokens(model: Path, options: argparse.Namespace) -> str:
+    prompt = ",".join(map(str, random_ids(model, 1, options.seq_len // 8 + 45)[0]))
+    settings = {"model": model, "init": True, "prompt_ids": prompt, "max_tokens": 40, "temperature": 0.8}
+
+    def generate(device: str) -> str:
+        flags = probe.flags(settings | {"ignore_eos": True, "json": True, "device": device})
+        return run([options.build / "isobit", "generate", *flags], options).splitlines()[0]
+
+    return f"{len(json.loads(same_on_both(generate, options))['logprobs'])} sampled tokens"
+
+
+def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
+    for math, path in [*(("x16", path) for path in PATHS), ("f32", PATHS[0])]:
+        name = f"every op in {math}" + (f", on the {path} path" if math == "x16" else "")
+        yield f"{name}, equals the reference", partial(ops, math, path, options)
+        if options.device != "cpu":
+            yield f"{name}, passes compute-sanitizer", partial(ops, math, path, options, sanitize=True)
+    yield "the demo gives the README's digest", partial(demo, options)
+    yield f"three steps of {small.name} give the CPU's model.safetensors", partial(weights, small, options)
+    yield f"{large.name} gives the CPU's tokens and log-probs", partial(tokens, large, options)

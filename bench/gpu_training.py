@@ -1,0 +1,58 @@
+"""The rows of gpu.py's table that time training: isobit beside transformers, eager and compiled."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import probe
+from speed import random_ids
+from worker import Worker
+
+HERE = Path(__file__).resolve().parent
+WARM_UP, STEPS = 2, 5
+
+
+def used_gib(options: argparse.Namespace) -> float:
+    """All of the GPU's memory that is in use, by the driver's count."""
+    if options.device == "cpu":
+        return 0
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query)) / 1024
+
+
+def row(work: dict[str, object], name: str, seconds: list[float], gib: float) -> str:
+    step = statistics.median(seconds[WARM_UP:])
+    tokens = int(str(work["batch_size"])) * int(str(work["seq_len"]))
+    title = f"train {Path(str(work['model'])).name}, {work['batch_size']} x {work['seq_len']}"
+    return f"| {title} | {name} | {tokens / step:,.0f} tokens/s | {1000 * step:.1f} ms | {gib:.1f} GiB |"
+
+
+def time_isobit(work: dict[str, object], ids: list[list[int]], options: argparse.Namespace) -> list[str]:
+    """Its memory includes the CUDA context, which PyTorch's count leaves out."""
+    before = used_gib(options)
+    with Worker([options.build / "isobit-probe", *probe.flags(work | {"lr": 1e-4, "max_grad_norm": 1})]) as ours:
+        seconds = [ours.ask({"step": ids})["seconds"] for _ in range(WARM_UP + STEPS)]
+        return [row(work, "isobit", seconds, used_gib(options) - before)]
+
+
+def time_peer(work: dict[str, object], name: str, peer: Worker) -> list[str]:
+    with peer:
+        steps = peer.ask(WARM_UP + STEPS)
+    return [row(work, name, [step["seconds"] for step in steps], steps[-1]["peak_gpu_gib"])]
+
+
+def prepare(model: Path, batch_size: int, options: argparse.Namespace) -> Iterator[Callable[[], list[str]]]:
+    """Compiles the peer. Each function that it yields wants the GPU to itself, and returns rows."""
+    work = {"model": model, "init": True, "batch_size": batch_size, "seq_len": options.seq_len}
+    work["device"] = options.device
+    yield partial(time_isobit, work, random_ids(model, batch_size, options.seq_len), options)
+    if options.peers:
+        command = [sys.executable, HERE / "torch_train.py", *probe.flags(work | {"bf16": True, "threads": 4})]
+        yield partial(time_peer, work, "transformers, eager", Worker(command))
+        compiled = Worker([*command, "--compile"])
+        compiled.ask(1)
+        yield partial(time_peer, work, "transformers, compiled", compiled)

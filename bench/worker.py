@@ -1,0 +1,25 @@
+"""A child process that answers each line of JSON with one, and waits in between."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+
+class Worker:
+    def __init__(self, command: Sequence[object]) -> None:
+        self.command = [str(word) for word in command]
+        self.child = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.communicate()
+
+    def ask(self, request: object) -> Any:
+        assert self.child.stdin and self.child.stdout
+        print(json.dumps(request, default=str), file=self.child.stdin, flush=True)
+        if answer := self.child.stdout.readline():
+            return json.loads(answer)
+        raise subprocess.CalledProcessError(self.child.wait(), self.command)
