@@ -127,8 +127,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 1)
         tiles.arrive(row_tile);
     const float of_column = sum_columns<4>(
         0, [&](int h, int i, float chain) { return fmaf(t.half[h].v[i], normed[h].v[i], chain); });
-    if (threadIdx.x < min(ISO_BLOCK, x.cols - t.first_col))
-        iso_row(&call.out[1], row_tile)[t.first_col + threadIdx.x] = of_column;
+    t.store_columns(call.out[1], of_column);
     tiles.wait(row_tile);
 #pragma unroll
     for (int h = 0; h < 2; h++) {

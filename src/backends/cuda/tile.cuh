@@ -82,6 +82,13 @@ template <int RUN = 4> struct tile {
         half[1] = read_packed(x, 1);
     }
 
+    /* Writes what sum_columns gave this thread to the tile's row of `sums`. */
+    __device__ void store_columns(const iso_view &sums, float sum) const
+    {
+        if ((int)threadIdx.x < min(ISO_BLOCK, cols - first_col))
+            iso_row(&sums, first_row / ISO_BLOCK)[first_col + threadIdx.x] = sum;
+    }
+
     /* Asks the L2 cache for what read(x, h) will want, if `x` is present. */
     __device__ void prefetch(const iso_view &x, int h) const
     {

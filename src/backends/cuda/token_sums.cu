@@ -47,8 +47,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) column_sums(const __grid_cons
         return;
     t.load(call.in[0]);
     const float sum = sum_columns<4>(0, [&](int h, int i, float chain) { return chain + t.half[h].v[i]; });
-    if (threadIdx.x < min(ISO_BLOCK, t.cols - t.first_col))
-        iso_row(&call.out[0], blockIdx.y)[t.first_col + threadIdx.x] = sum;
+    t.store_columns(call.out[0], sum);
 }
 
 __global__ void join_tiles(const __grid_constant__ iso_call call)
