@@ -1,0 +1,294 @@
+/* What every attention kernel does to the scores of one run of queries and one run of keys.
+ * src/ops/attention.c and attention_grad.c define the bits. */
+#pragma once
+
+#include "backends/cuda/attention/fragment.cuh"
+
+namespace iso::attention
+{
+
+/* The runs of a document, counted from its first token, that a kernel steps through. */
+struct steps {
+    int begin, end;
+
+    ISO_DEVICE bool holds(int step) const
+    {
+        return step >= begin && step < end;
+    }
+};
+
+ISO_DEVICE steps keys_seen_by(const iso_heads &h, const iso_run &queries)
+{
+    if (!queries.length)
+        return {0, 0};
+    return {iso_first_key(&h, queries.position) / ISO_RUN, queries.position / ISO_RUN + 1};
+}
+
+/* One past the last query that sees the key at `position`. */
+ISO_DEVICE int query_end(const iso_heads &h, int length, int position)
+{
+    return h.window && h.window < length - position ? position + h.window : length;
+}
+
+ISO_DEVICE steps queries_seeing(const iso_heads &h, const iso_run &keys)
+{
+    if (!keys.length)
+        return {0, 0};
+    return {keys.position / ISO_RUN,
+            (query_end(h, keys.length, keys.position + ISO_RUN - 1) - 1) / ISO_RUN + 1};
+}
+
+/* The tokens of one step in the document of `run`. */
+ISO_DEVICE int step_count(const iso_run &run, int step)
+{
+    return min(ISO_RUN, run.length - step * ISO_RUN);
+}
+
+/* `pages` is NULL without a cache. */
+ISO_DEVICE int step_row(const iso_run &run, int step, const int32_t *pages)
+{
+    return pages ? __ldg(pages + run.pages + step) * ISO_RUN : run.row - run.position + step * ISO_RUN;
+}
+
+/* The columns that each of the thread's rows may use. */
+struct mask {
+    int first[2], end[2];
+
+    ISO_DEVICE bool shows(int i) const
+    {
+        const int column = i / 4 * 8 + i % 2;
+        return column >= first[side_of(i)] && column < end[side_of(i)];
+    }
+
+    /* Rows are queries, and columns are the keys of `step`. */
+    static ISO_DEVICE mask of_queries(const iso_heads &h, const iso_run &queries, int step)
+    {
+        const int upper = queries.position + held_row(0), lower = queries.position + held_row(1);
+        const int origin = step * ISO_RUN + held_column(0);
+        return {{iso_first_key(&h, upper) - origin, iso_first_key(&h, lower) - origin},
+                {upper + 1 - origin, lower + 1 - origin}};
+    }
+
+    /* Rows are keys, and columns are the queries of `step`. */
+    static ISO_DEVICE mask of_keys(const iso_heads &h, const iso_run &keys, int step)
+    {
+        const int upper = keys.position + held_row(0), lower = keys.position + held_row(1);
+        const int origin = step * ISO_RUN + held_column(0);
+        return {{upper - origin, lower - origin},
+                {query_end(h, keys.length, upper) - origin, query_end(h, keys.length, lower) - origin}};
+    }
+};
+
+struct no_mask {
+    ISO_DEVICE bool shows(int) const
+    {
+        return true;
+    }
+};
+
+/* The steps that need no mask. */
+ISO_DEVICE steps keys_seen_whole(const iso_heads &h, const iso_run &queries)
+{
+    return {ISO_CEIL_DIV(iso_first_key(&h, queries.position + ISO_RUN - 1), ISO_RUN),
+            queries.position / ISO_RUN};
+}
+
+ISO_DEVICE steps queries_seeing_whole(const iso_heads &h, const iso_run &keys)
+{
+    return {keys.position / ISO_RUN + 1, query_end(h, keys.length, keys.position) / ISO_RUN};
+}
+
+/* The reference's iso_softmax_term. */
+struct any_term {
+    bool exact;
+
+    ISO_DEVICE float operator()(float x) const
+    {
+        return exact ? iso_exp2_coarse(x) : iso_exp2(x);
+    }
+};
+
+/* Whether a row's top or log-sum is small enough that no exponent under it can be NaN or far above zero. */
+ISO_DEVICE bool is_tame(float top)
+{
+    return fabsf(top) < 0x1p24f;
+}
+
+/* iso_exp2_coarse for tame rows, which adds to the exponent instead of multiplying. The rounder must be odd
+ * for ties to go as they do there, so it carries a 1, which the halved polynomial makes up for. */
+struct tame_term {
+    ISO_DEVICE float operator()(float x) const
+    {
+        x = fmaxf(x, ISO_COARSE_FLOOR);
+        const float rounded = x + (ISO_ROUNDER + 1), f = x - (rounded - (ISO_ROUNDER + 1));
+        const float p = fmaf(fmaf(ISO_COARSE_C3 / 2, f, ISO_COARSE_C2 / 2), f, ISO_COARSE_C1 / 2);
+        return iso_float(iso_bits(fmaf(p, f, 0.5f)) + (iso_bits(rounded) << 23));
+    }
+};
+
+ISO_DEVICE float larger_or_nan(float a, float b)
+{
+#if __CUDA_ARCH__ < 800
+    if (b != b)
+        return b;
+#endif
+    return iso_at_least(a, b);
+}
+
+/* The softmax of a thread's two queries, over the runs joined so far. */
+struct online_softmax {
+    float query_scale[2];
+    iso_softmax joined[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
+    iso_softmax run[2];
+
+    /* `u` holds dot products times their keys' scales. A NaN among them becomes the top. */
+    template <typename Mask> ISO_DEVICE void find_tops(fragment &u, const Mask &seen)
+    {
+#pragma unroll
+        for (int i = 0; i < HELD; i++)
+            u[i] = seen.shows(i) ? u[i] : -INFINITY;
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            const float most = across_row(u, side, [](float a, float b) { return larger_or_nan(a, b); });
+            run[side].top = ceilf(most * query_scale[side]);
+        }
+    }
+
+    /* Turns `u` into the weights of the values. */
+    template <typename Mask, typename Term>
+    ISO_DEVICE void weigh(fragment &u, const column_floats &value_scales, const Mask &seen, Term term)
+    {
+        row_chains sums[2];
+#pragma unroll
+        for (int i = 0; i < HELD; i++) {
+            const int side = side_of(i);
+            const float value = term(fmaf(u[i], query_scale[side], -run[side].top));
+            const float shown = seen.shows(i) ? value : 0, weight = value * value_scales.of_value(i);
+            sums[side].of_value(i) = i < 8 ? shown : sums[side].of_value(i) + shown;
+            u[i] = seen.shows(i) ? weight : 0;
+        }
+        run[0].sum = sums[0].total(), run[1].sum = sums[1].total();
+    }
+
+    ISO_DEVICE bool top_rises() const
+    {
+        return run[0].top > joined[0].top || run[1].top > joined[1].top;
+    }
+
+    /* Rescales what the rows have gathered, which changes nothing unless a top rises. */
+    ISO_DEVICE void raise_tops(fragment *o, int size)
+    {
+        float before[2];
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            const float top = iso_max(run[side].top, joined[side].top);
+            before[side] = iso_pow2(joined[side].top - top);
+            joined[side] = {top, joined[side].sum * before[side]};
+        }
+#pragma unroll
+        for (int first = 0; first < size; first += ISO_RUN, o++)
+#pragma unroll
+            for (int i = 0; i < HELD; i++)
+                (*o)[i] *= before[side_of(i)];
+    }
+
+    /* Returns the factor for the run's mix. */
+    ISO_DEVICE float join(int side)
+    {
+        const float now = iso_pow2(run[side].top - joined[side].top);
+        joined[side].sum = fmaf(run[side].sum, now, joined[side].sum);
+        return now;
+    }
+
+    /* Writes the log-sums and the results, of which `o` has a fragment for each 64 channels. */
+    ISO_DEVICE void finish(const iso_call &call, const iso_run &queries, int head, int size,
+                           const fragment *o)
+    {
+        float inverse[2];
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            const iso_softmax s = queries.length ? joined[side] : iso_softmax{0, 1};
+            inverse[side] = 1 / s.sum;
+            if (held_row(side) < queries.count && threadIdx.x % 4 == 0)
+                iso_row(&call.out[1], queries.row + held_row(side))[head] = s.top + iso_log2(s.sum);
+        }
+#pragma unroll
+        for (int first = 0; first < size; first += ISO_RUN, o++)
+            for_pairs(queries.count, size - first, [&](int i, int row, int col) {
+                *(float2 *)(iso_row(&call.out[0], queries.row + row) + head * size + first + col) = {
+                    fmaf((*o)[i], inverse[side_of(i)], 0), fmaf((*o)[i + 1], inverse[side_of(i)], 0)};
+            });
+    }
+};
+
+/* What the backward pass needs to know of one query. */
+struct alignas(16) query_notes {
+    float scale; /* of its scores, in base two */
+    float log_sum;
+    float d_out_scale;
+    float delta; /* dO . O */
+};
+
+/* Turns a score into its weight in dV, and the matching product of dO and V into its weight in dQ and dK. */
+template <typename Term>
+ISO_DEVICE void differentiate(float &score, float &dp, const query_notes &query, float key_scale,
+                              float value_scale, bool shown, Term term)
+{
+    const float p = term(fmaf(score * key_scale, query.scale, -query.log_sum));
+    const float for_values = p * query.d_out_scale;
+    const float ds = p * fmaf(dp * value_scale, query.d_out_scale, -query.delta);
+    score = shown ? for_values : 0;
+    dp = shown ? ds : 0;
+}
+
+/* The scales of one run's keys and values. */
+struct key_scales {
+    column_floats keys, values;
+};
+
+/* Rows are queries. */
+template <typename Mask, typename Term>
+ISO_DEVICE void differentiate(fragment &scores, fragment &dp, const query_notes (&queries)[2],
+                              const key_scales &scales, const Mask &seen, Term term)
+{
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+        differentiate(scores[i], dp[i], queries[side_of(i)], scales.keys.of_value(i),
+                      scales.values.of_value(i), seen.shows(i), term);
+}
+
+/* Rows are keys. */
+template <typename Mask, typename Term>
+ISO_DEVICE void differentiate(fragment &scores, fragment &dp, const query_notes (&queries)[ISO_RUN],
+                              const float (&key_scale)[2], const float (&value_scale)[2], const Mask &seen,
+                              Term term)
+{
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+        const query_notes query = queries[held_column(i)];
+        differentiate(scores[i], dp[i], query, key_scale[side_of(i)], value_scale[side_of(i)], seen.shows(i),
+                      term);
+    }
+}
+
+/* Adds one head's gradient to those of the heads before it in the group, at column `col` of dQKV.
+ * `factor` is applied last, and so is 1 for all but the last head. */
+ISO_DEVICE void store_gradient(const iso_view &out, const iso_run &run, int col, int size,
+                               const fragment *sums, bool adds, float factor)
+{
+#pragma unroll
+    for (int first = 0; first < size; first += ISO_RUN, sums++) {
+        float2 earlier[HELD / 2] = {};
+        const auto place = [&](int row, int channel) {
+            return (float2 *)(iso_row(&out, run.row + row) + col + first + channel);
+        };
+        for_pairs(adds ? run.count : 0, size - first,
+                  [&](int i, int row, int channel) { earlier[i / 2] = *place(row, channel); });
+        for_pairs(run.count, size - first, [&](int i, int row, int channel) {
+            *place(row, channel) = {fmaf(earlier[i / 2].x + (*sums)[i], factor, 0),
+                                    fmaf(earlier[i / 2].y + (*sums)[i + 1], factor, 0)};
+        });
+    }
+}
+
+} // namespace iso::attention
