@@ -17,7 +17,7 @@ train() {
     shift
     printf '\n== Training from random weights: %s\n' "$*"
     "$isobit" train --model "$here/model" --init --data "$here/stories.jsonl" --out "$run" \
-        --steps 200 --batch-size 6 --seq-len 128 --lr 1e-2 --seed 1 "$@"
+        --steps 500 --batch-size 3 --seq-len 128 --lr 7e-3 --seed 1 "$@"
     digest=$(sha256sum <"$run/model.safetensors" | cut -d ' ' -f 1)
     digests=$(printf '%s\n%s  %s' "$digests" "$digest" "$*")
     [ "$digest" = "$expected" ] || differing=1
