@@ -1,0 +1,71 @@
+/* How the blocks of a persistent product kernel share out its tiles. The kernel decides this when it starts,
+ * since only then are the rows and groups known. */
+#pragma once
+
+#include "backends/cuda/product/groups.cuh"
+
+namespace iso
+{
+
+/* A kernel's tiles are 128 rows by `width` columns. It may also be able to make them half as wide. */
+struct tiling {
+    int width;
+    bool halves;
+};
+
+struct schedule {
+    int width;
+    int pair;         /* 2 if the blocks of a cluster make tiles one above the other, and share B; else 1 */
+    int down, across; /* pairs of tiles, or single ones */
+    int slices;
+    int cost; /* in arbitrary units */
+
+    __host__ __device__ int count() const
+    {
+        return down * across * slices;
+    }
+};
+
+ISO_INLINE schedule schedule_with(int width, int pair, int rows, int cols, int slices, int blocks)
+{
+    /* Narrow tiles and unshared operands both take more traffic for the same arithmetic. */
+    constexpr int WIDTH_OVERHEAD = 32, SHARED = 16, UNSHARED = 17;
+    schedule s = {width, pair, ISO_CEIL_DIV(rows, pair * ISO_BLOCK), ISO_CEIL_DIV(cols, width), slices};
+    s.cost = ISO_CEIL_DIV(s.count() * pair, blocks) * (width + WIDTH_OVERHEAD) * (pair == 2 ? SHARED : UNSHARED);
+    return s;
+}
+
+/* The cheapest, which is mostly the one that leaves the fewest blocks idle in its last round. */
+ISO_INLINE schedule best_schedule(tiling tiles, int rows, int cols, int slices, int blocks)
+{
+    schedule best = schedule_with(tiles.width, 2, rows, cols, slices, blocks);
+    for (int other = 1; other < (tiles.halves ? 4 : 2); other++) {
+        const schedule s = schedule_with(tiles.width >> other / 2, 2 - other % 2, rows, cols, slices, blocks);
+        if (s.cost < best.cost)
+            best = s;
+    }
+    return best;
+}
+
+struct work {
+    int top, left;
+    int slice;
+    bool wanted; /* false for the spare half of a pair, which repeats the other's tile */
+};
+
+__device__ inline work work_of(const schedule &s, unsigned number, int rows)
+{
+    constexpr int BAND_TILES = 16;
+    const unsigned tiles = s.down * s.across, slice = number / tiles;
+    const int2 tile = tile_in_bands(number - slice * tiles, s.down, s.across, BAND_TILES / s.pair);
+    const int top = (tile.y * s.pair + (blockIdx.x & (s.pair - 1))) * ISO_BLOCK;
+    return {top < rows ? top : top - ISO_BLOCK, tile.x * s.width, (int)slice, top < rows};
+}
+
+template <typename Visit> __device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
+{
+    for (unsigned number = blockIdx.x >> (s.pair - 1); number < s.count(); number += gridDim.x >> (s.pair - 1))
+        visit(work_of(s, number, rows));
+}
+
+} // namespace iso

@@ -1,0 +1,269 @@
+/* Hopper's products with SwiGLU, and with its gradient, computed from the results while they are in registers. */
+#include "backends/cuda/product/outbox.cuh"
+#include "backends/cuda/product/pipeline.cuh"
+#include "backends/cuda/tail.cuh"
+
+namespace iso
+{
+namespace
+{
+
+extern __shared__ __align__(1024) char shared[];
+
+enum { BOXES = 2 };
+
+/* iso_sigmoid. Its divisor lies in [1, 2^116], where one Newton step from the hardware's estimate is the whole
+ * of a correctly rounded reciprocal; division would add a branch for other values. */
+__device__ float sigmoid(float x)
+{
+    const float divisor = 1 + iso_exp2(iso_at_least(x, -80) * -ISO_LOG2_E);
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
+    return fmaf(estimate, fmaf(-divisor, estimate, 1), estimate);
+}
+
+using forward_pipeline = pipeline<ISO_OP_PRODUCT_SWIGLU, 2, ISO_BLOCK, 4>;
+
+struct forward_memory {
+    forward_pipeline::stage stages[forward_pipeline::STAGES];
+    warp_box boxes[PRODUCT_WARPS][BOXES];
+    forward_pipeline::state state;
+};
+
+ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
+{
+    auto &memory = *(forward_memory *)shared;
+    const iso_call &call = job.call;
+    forward_pipeline p(job, memory.stages, memory.state);
+    outbox<BOXES> out = {memory.boxes[p.warp() % PRODUCT_WARPS]};
+    p.run([&](const work &w) {
+        forward_pipeline::sums sum;
+        p.multiply(w, sum);
+        const int top = w.top + p.warp() * WARP_ROWS;
+        if (!w.wanted || top >= p.rows || job.tune & 64)
+            return;
+#pragma unroll
+        for (int wave = 0; wave < 2; wave++) {
+            scale_by_weight(sum[wave], p.place_of(w, wave), call.in[1]);
+            if (call.out[1].type)
+                out.send_row_pack(job.tail[0], call.out[1], sum[wave], top, p.wave_left(w, wave));
+        }
+        block_patch &h = sum[0];
+#pragma unroll
+        for (int n = 0; n < 64; n++) {
+            float &gate = h[0][n / 4][n % 4];
+            gate = gate * sigmoid(gate) * sum[1][0][n / 4][n % 4];
+        }
+        const place at = place_in_warp(top, w.left, p.rows, result(call).cols);
+        if (call.out[0].type)
+            store<false>(h, at, call.out[0].data);
+        if (call.out[ISO_ROWS].type) {
+            clear_outside(h, at);
+            out.send_row_pack(job.tail[1], call.out[ISO_ROWS], h, top, w.left);
+        }
+    });
+    wait_for_stores<0>();
+}
+
+void launch_forward(launcher &on, const iso_call &call)
+{
+    product_job job = job_for(on, call);
+    if (call.out[1].type)
+        job.tail[0] = box_map(on, call.out[1], WARP_ROWS);
+    if (call.out[ISO_ROWS].type)
+        job.tail[1] = box_map(on, call.out[ISO_ROWS], WARP_ROWS);
+    launch_product(on, product_swiglu, sizeof(forward_memory), job);
+}
+
+bool accepts_forward(const device &gpu, const iso_call &call)
+{
+    return gpu.products == path::wgmma && call.kind == ISO_OP_PRODUCT_SWIGLU && iso_is_packed(call.in[0].type) &&
+           !call.in[2].type && !call.in[ISO_ADDEND].type && !call.out[ISO_COLUMNS].type && !call.attrs.dither;
+}
+
+using backward_pipeline = pipeline<ISO_OP_DX_SWIGLU_GRAD, 1, ISO_BLOCK, 4>;
+
+/* Of two neighbouring columns. */
+struct alignas(16) column_pair {
+    float inverse[2];
+    uint32_t noise[2];
+};
+
+/* Once a warp has read its rows of gate and up, their place serves the column packs. */
+union warp_memory {
+    warp_box gate_and_up[2][2];
+    struct {
+        float column_squares[2 * ISO_BLOCK];
+        column_pair columns[ISO_BLOCK]; /* only the first warp's */
+    };
+};
+
+struct backward_memory {
+    backward_pipeline::stage stages[backward_pipeline::STAGES];
+    warp_box boxes[PRODUCT_WARPS][BOXES];
+    warp_memory of_warp[PRODUCT_WARPS];
+    backward_pipeline::state state;
+    mbarrier loaded[PRODUCT_WARPS];
+};
+
+__device__ void sync_product_threads()
+{
+    asm volatile("bar.sync %0, %1;" ::"n"(ALL_PRODUCT_THREADS), "n"(PRODUCT_THREADS) : "memory");
+}
+
+/* `d` is the gradients of gate and up. On entry, the first holds that of their SwiGLU. */
+__device__ __forceinline__ void slopes(block_patch (&d)[2], warp_memory &mine, const float (&scales)[2][2])
+{
+#pragma unroll
+    for (int first = 0; first < ISO_BLOCK / 8; first += 2) {
+        uint32_t pairs[2][4];
+#pragma unroll
+        for (int part = 0; part < 2; part++)
+            load_matrices<false>(pairs[part], mine.gate_and_up[part][first / 8].matrix_row(first % 8 / 2));
+#pragma unroll
+        for (int n = 0; n < 8; n++) {
+            const auto value = [&](int part) {
+                __half2 pair;
+                memcpy(&pair, &pairs[part][n / 2], sizeof pair);
+                return (n % 2 ? __high2float(pair) : __low2float(pair)) * scales[part][n / 2 % 2];
+            };
+            float &d_gate = d[0][0][first + n / 4][n % 4], &d_up = d[1][0][first + n / 4][n % 4];
+            const float gate = value(0), dy = d_gate, s = sigmoid(gate);
+            d_gate = dy * value(1) * iso_silu_slope(gate, s);
+            d_up = dy * (gate * s);
+        }
+    }
+}
+
+/* The warp's share of iso_column_dot, for each column. */
+__device__ __forceinline__ void share_column_squares(float *to, const block_patch &v)
+{
+    float sums[LANE_VALUES];
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; i++) {
+        const float upper = v[0][i / 2][i % 2], lower = v[0][i / 2][2 + i % 2];
+        sums[i] = fmaf(lower, lower, fmaf(upper, upper, ISO_COLUMN_FLOOR));
+    }
+    fold_columns<32, 4>(sums);
+    fold_columns<16, 8>(sums);
+    fold_columns<8, 16>(sums);
+    const int first = (threadIdx.x & 4) * 4 + (threadIdx.x & 8) + (threadIdx.x & 16) / 4;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        to[first * QUAD + span<2>::col(i)] = sums[i];
+}
+
+ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
+{
+    auto &memory = *(backward_memory *)shared;
+    const iso_call &call = job.call;
+    const iso_view &gate_and_up = call.in[2], &rows = call.out[ISO_ROWS], &columns = call.out[ISO_COLUMNS];
+    const int half = gate_and_up.cols / 2;
+    if (threadIdx.x < PRODUCT_WARPS)
+        memory.loaded[threadIdx.x].init(1);
+    backward_pipeline p(job, memory.stages, memory.state);
+    const int warp = p.warp() % PRODUCT_WARPS;
+    outbox<BOXES> out = {memory.boxes[warp]};
+    warp_memory &mine = memory.of_warp[warp];
+    uint32_t parity = 0;
+    p.run([&](const work &w) {
+        const int top = w.top + warp * WARP_ROWS;
+        const place at = p.place_of(w, 0);
+        if (w.wanted && elected()) {
+            memory.loaded[warp].arrive_expecting(sizeof mine.gate_and_up);
+#pragma unroll
+            for (int n = 0; n < 4; n++)
+                load_box(&mine.gate_and_up[n / 2][n % 2], job.tail[2], top, n / 2 * half + w.left + n % 2 * BOX,
+                         memory.loaded[warp]);
+        }
+        float scales[2][2];
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            scales[n / 2][n % 2] = row_scales(gate_and_up, (n / 2 * half + w.left) / ISO_BLOCK)[at.row + n % 2 * 8];
+        const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
+
+        block_patch d[2];
+        p.multiply(w, *(backward_pipeline::sums *)d);
+        if (!w.wanted)
+            return;
+        memory.loaded[warp].wait(parity);
+        parity ^= 1;
+        if (job.tune & 64) return;
+        scale_by_weight(d[0], at, call.in[1]);
+        slopes(d, mine, scales);
+        __syncwarp();
+#pragma unroll
+        for (int part = 0; part < 2; part++) {
+            clear_outside(d[part], at);
+            if (call.out[0].type)
+                store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
+        }
+        if (!rows.type)
+            return;
+
+        float2 row_inverse[2];
+#pragma unroll
+        for (int part = 0; part < 2; part++) {
+            share_column_squares(mine.column_squares + part * ISO_BLOCK, d[part]);
+            row_inverse[part] = store_row_scales(rows, d[part], top, w.left + part * half);
+        }
+        const uint32_t key = iso_site_key(tile_key, call.attrs.dither);
+        const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
+        sync_product_threads();
+        const auto of_two = [&](int first) {
+            return memory.of_warp[first].column_squares[threadIdx.x] + memory.of_warp[first + 1].column_squares[threadIdx.x];
+        };
+        const float scale = iso_norm_scale((of_two(0) + of_two(2)) + (of_two(4) + of_two(6)));
+        column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
+        column_pair *pairs = memory.of_warp[0].columns;
+        pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = 1 / scale;
+        pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
+        sync_product_threads();
+
+        const uint32_t row_noise[] = {iso_row_noise(key, at.row - w.top), iso_row_noise(key, at.row + 8 - w.top)};
+#pragma unroll
+        for (int n = 0; n < 4; n++) {
+            const int part = n / 2, first = n % 2 * 8;
+            integer_box by_row, by_column;
+#pragma unroll
+            for (int j = 0; j < 8; j++) {
+                const column_pair pair = pairs[part * 64 + (first + j) * QUAD + quad_lane()];
+                const float(&v)[4] = d[part][0][first + j];
+                const auto rounded = [&](int i, float inverse) {
+                    return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
+                };
+                by_row.set(j, [&](int i) { return rounded(i, i < 2 ? row_inverse[part].x : row_inverse[part].y); });
+                by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
+            }
+            out.send_integers(job.tail[0], by_row, top, w.left + part * half + 8 * first);
+            out.send_integers(job.tail[1], by_column, top, w.left + part * half + 8 * first);
+        }
+        sync_product_threads();
+    });
+    wait_for_stores<0>();
+}
+
+void launch_backward(launcher &on, const iso_call &call)
+{
+    product_job job = job_for(on, call);
+    if (call.out[ISO_ROWS].type) {
+        job.tail[0] = box_map(on, call.out[ISO_ROWS], WARP_ROWS);
+        job.tail[1] = box_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
+    }
+    job.tail[2] = box_map(on, call.in[2], WARP_ROWS);
+    launch_product(on, dx_swiglu_grad, sizeof(backward_memory), job);
+}
+
+/* A gradient has both of its packs, dithered, or neither. */
+bool accepts_backward(const device &gpu, const iso_call &call)
+{
+    const bool rows = call.out[ISO_ROWS].type, columns = call.out[ISO_COLUMNS].type;
+    return gpu.products == path::wgmma && call.kind == ISO_OP_DX_SWIGLU_GRAD && iso_is_packed(call.in[0].type) &&
+           !call.in[ISO_ADDEND].type && rows == columns && (!rows || call.attrs.dither);
+}
+
+const registration forward{{HOPPER, accepts_forward, launch_forward}};
+const registration backward{{HOPPER, accepts_backward, launch_backward}};
+
+} // namespace
+} // namespace iso

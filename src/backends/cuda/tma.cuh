@@ -1,0 +1,147 @@
+/* Hopper's copy engine, and the barriers in shared memory on which its loads complete. */
+#pragma once
+
+#include <cuda.h>
+
+#include "backends/cuda/kernel.cuh"
+#include "backends/cuda/mma.cuh"
+
+namespace iso
+{
+
+/* A box's rows are 128 bytes long. In shared memory, which is aligned to 1024 bytes, piece p (of 16 bytes) of
+ * row r lies at place p ^ (r % 8). */
+enum { BOX_ROW_BYTES = 128 };
+
+/* Of a pack or an f32 matrix, whose rows must be a multiple of 16 bytes apart. Past its edges, loads give
+ * zeros and stores are dropped. */
+inline CUtensorMap box_map(launcher &on, const iso_view &v, int box_rows)
+{
+    const bool packed = iso_is_packed(v.type);
+    const size_t value_bytes = iso_value_bytes(v.type);
+    const int stride = packed ? pack_stride(v) : v.cols, rows = packed ? padded_rows(v) : v.rows;
+    const cuuint64_t size[] = {(cuuint64_t)stride, (cuuint64_t)rows}, row_bytes[] = {stride * value_bytes};
+    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows}, steps[] = {1, 1};
+    CUtensorMap map = {};
+    void *encode = nullptr;
+    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
+    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
+                       &map, packed ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2,
+                       v.data, size, row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+        on.check(cudaErrorInvalidValue);
+    return map;
+}
+
+struct mbarrier {
+    uint64_t state;
+
+    __device__ void init(int arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    }
+
+    /* Until the phase of this parity is over. A new barrier has just finished an odd one. */
+    __device__ void wait(uint32_t parity)
+    {
+        asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+                     "@!p bra again;}" ::"r"(address()),
+                     "r"(parity)
+                     : "memory");
+    }
+
+    __device__ void arrive_expecting(uint32_t bytes)
+    {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                     : "memory");
+    }
+
+    /* At the same barrier in that block of the cluster. */
+    __device__ void arrive_in(uint32_t block)
+    {
+        asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address()),
+                     "r"(block)
+                     : "memory");
+    }
+
+    __device__ uint32_t address() const
+    {
+        return shared_address(this);
+    }
+};
+
+/* Also makes new barriers visible to the whole cluster. */
+__device__ inline void sync_cluster()
+{
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+                     : "memory");
+}
+
+/* True in one lane of a whole warp. Unlike a test of the lane, it lets copies use uniform registers. */
+__device__ inline bool elected()
+{
+    uint32_t chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+    return chosen;
+}
+
+__device__ inline void prefetch_map(const CUtensorMap &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void load_box(void *to, const CUtensorMap &map, int row, int col, mbarrier &done)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(col), "r"(row), "r"(done.address())
+                 : "memory");
+}
+
+/* To the same place, and the same barrier, in both blocks of a cluster. */
+__device__ inline void load_box_for_pair(void *to, const CUtensorMap &map, int row, int col, mbarrier &done)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(col), "r"(row), "r"(done.address()), "h"((uint16_t)3)
+                 : "memory");
+}
+
+/* Both addresses and the length are multiples of 16. */
+__device__ inline void load_bytes(void *to, const void *from, uint32_t bytes, mbarrier &done)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(done.address())
+                 : "memory");
+}
+
+/* Into the L2 cache. */
+__device__ inline void prefetch_box(const CUtensorMap &map, int row, int col)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row));
+}
+
+/* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */
+__device__ inline void publish_shared()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void store_box(const CUtensorMap &map, int row, int col, const void *from)
+{
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(col), "r"(row), "r"(shared_address(from))
+                 : "memory");
+}
+
+/* Until all but the latest `PENDING` of this thread's stores have left shared memory. */
+template <int PENDING> __device__ inline void wait_for_stores()
+{
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+} // namespace iso
