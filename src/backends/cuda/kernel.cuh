@@ -21,7 +21,7 @@ struct device {
 };
 
 /* Whether the path `gpu.products`, which is not fma, gives exact sums on the current device. */
-__attribute__((weak)) bool multiplies_exactly(const device &gpu);
+bool multiplies_exactly(const device &gpu);
 
 /* Records launches into a program's CUDA graph. After a failure, everything is a no-op. */
 struct launcher {

@@ -202,7 +202,7 @@ iso_status choose_products(cuda_backend &self)
         best = ISO_MIN(best, allowed);
     }
     self.gpu.products = path(best);
-    while (self.gpu.products != path::fma && multiplies_exactly && !multiplies_exactly(self.gpu))
+    while (self.gpu.products != path::fma && !multiplies_exactly(self.gpu))
         self.gpu.products = path(--best);
     return self.report(cudaDeviceSynchronize(), "the exactness test");
 }

@@ -105,17 +105,18 @@ template <int RUN = 4> struct span {
     static __device__ float join_chains(const float (&chain)[4])
     {
         float sum;
-        if (RUN == 2) {
+        if constexpr (RUN == 2) {
             sum = (chain[0] + chain[2]) + (chain[1] + chain[3]);
             sum += quad_partner(sum, 1);
             return sum + quad_partner(sum, 2);
-        }
-        float pair[4];
+        } else {
+            float pair[4];
 #pragma unroll
-        for (int k = 0; k < 4; k++)
-            pair[k] = chain[k] + quad_partner(chain[k], 2);
-        sum = (pair[0] + pair[1]) + (pair[2] + pair[3]);
-        return sum + quad_partner(sum, 1);
+            for (int k = 0; k < 4; k++)
+                pair[k] = chain[k] + quad_partner(chain[k], 2);
+            sum = (pair[0] + pair[1]) + (pair[2] + pair[3]);
+            return sum + quad_partner(sum, 1);
+        }
     }
 
     __device__ float squares() const

@@ -57,13 +57,12 @@ struct mbarrier {
                      : "memory");
     }
 
-    /* At the same barrier in that block of the cluster. */
-    __device__ void arrive_in(uint32_t block)
+    /* Of the same barrier in that block of the cluster. */
+    __device__ uint32_t address_in(uint32_t block) const
     {
-        asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1;"
-                     "mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address()),
-                     "r"(block)
-                     : "memory");
+        uint32_t there;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address()), "r"(block));
+        return there;
     }
 
     __device__ uint32_t address() const
@@ -72,10 +71,17 @@ struct mbarrier {
     }
 };
 
+__device__ inline void arrive_in_cluster(uint32_t barrier, bool condition)
+{
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
+                 "r"((int)condition)
+                 : "memory");
+}
+
 /* Also makes new barriers visible to the whole cluster. */
 __device__ inline void sync_cluster()
 {
-    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
                      : "memory");
 }
 

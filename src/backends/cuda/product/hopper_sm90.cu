@@ -22,11 +22,11 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
     auto &memory = *(weight_memory<Pipeline, BOXES> *)shared;
     const iso_call &call = job.call;
     Pipeline p(job, memory.stages, memory.state);
-    outbox<BOXES> out = {memory.boxes[p.warp() % PRODUCT_WARPS]};
+    outbox<BOXES> out = {memory.boxes[p.warp % PRODUCT_WARPS]};
     p.run([&](const work &w) {
         typename Pipeline::sums sum;
         p.multiply(w, sum);
-        const int top = w.top + p.warp() * WARP_ROWS;
+        const int top = w.top + p.warp * WARP_ROWS;
         if (!w.wanted || top >= p.rows || job.tune & 64)
             return;
 #pragma unroll

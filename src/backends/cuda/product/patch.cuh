@@ -94,10 +94,15 @@ template <int TALL, int WIDE, typename Visit>
 __device__ __forceinline__ void for_each_within(patch<TALL, WIDE> &v, const place &at, float *matrix, Visit visit)
 {
     float *first = matrix + (size_t)at.row * at.cols + at.col;
-    const int rows = at.rows - at.row, cols = at.cols - at.col;
+    int ends[2 * TALL];
+#pragma unroll
+    for (int i = 0; i < 2 * TALL; i++) {
+        ends[i] = at.row + 8 * i < at.rows ? at.cols - at.col : 0;
+        asm volatile("" : "+r"(ends[i])); /* or the compiler keeps every comparison for later, at a cost */
+    }
     for_each_pair(v, [&](float &x, float &y, int down, int across) {
-        if (down < rows && across < cols)
-            visit(x, y, first + (size_t)down * at.cols + across, across + 1 < cols);
+        if (across < ends[down / 8])
+            visit(x, y, first + (size_t)down * at.cols + across, across + 1 < ends[down / 8]);
     });
 }
 

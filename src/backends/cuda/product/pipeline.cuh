@@ -55,6 +55,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     const product_job &job;
     stage *const stages;
     state &shared;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0); /* so the compiler knows that lanes agree */
+    const uint32_t first_empty = shared.empty[0].address_in((blockIdx.x ^ threadIdx.x) % 2);
     int rows, cols;
     schedule plan;
     uint32_t turn = 0; /* counts steps, each of which fills one stage */
@@ -85,20 +87,14 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         if (threadIdx.x >= PRODUCT_THREADS) {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-            if (warp() == PRODUCT_WARPS && elected())
+            if (warp == PRODUCT_WARPS && elected())
                 load_all();
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-            if (warp() >= 4)
+            if (warp >= 4)
                 pass_turn(1);
             for_each_work(plan, rows, make);
         }
-    }
-
-    /* The shuffle tells the compiler that it is the same in all lanes. */
-    static __device__ int warp()
-    {
-        return __shfl_sync(~0u, threadIdx.x / 32, 0);
     }
 
     __device__ bool has_wave(const work &w, int wave) const
@@ -120,13 +116,11 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     /* Continues the tile's chains over the next `steps` stages. */
     __device__ __forceinline__ void multiply(const work &w, sums &sum, int steps)
     {
-        const int group = warp() / 4;
         const bool both = WAVES == 2 && has_wave(w, 1);
         patch<1, WIDE> part;
-        for (; steps > 1; steps -= 2)
-            multiply_block<2>(sum, part, group, both);
-        if (!DW && steps)
-            multiply_block<1>(sum, part, group, both);
+#pragma unroll 1
+        for (; steps > 0; steps -= 2)
+            multiply_block(sum, part, DW || steps > 1, both);
     }
 
     /* The whole of a product with a weight. */
@@ -208,12 +202,12 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     static __device__ void wait_for_turn(int group)
     {
-        asm volatile("bar.sync %0, %1;" ::"r"(FIRST_TURN + group), "n"(PRODUCT_THREADS) : "memory");
+        asm volatile("bar.sync %0, %1;" ::"r"(FIRST_TURN + group), "n"(+PRODUCT_THREADS) : "memory");
     }
 
     static __device__ void pass_turn(int group)
     {
-        asm volatile("bar.arrive %0, %1;" ::"r"(SECOND_TURN - group), "n"(PRODUCT_THREADS) : "memory");
+        asm volatile("bar.arrive %0, %1;" ::"r"(SECOND_TURN - group), "n"(+PRODUCT_THREADS) : "memory");
     }
 
     __device__ void wait_until_full(uint32_t step) const
@@ -221,45 +215,52 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         shared.full[step % STAGES].wait(step / STAGES & 1);
     }
 
-    __device__ void give_back(uint32_t step) const
+    /* One lane tells each block that filled the stage. */
+    __device__ void give_back(uint32_t step, bool now) const
     {
-        if (threadIdx.x % 32 < plan.pair)
-            shared.empty[step % STAGES].arrive_in((blockIdx.x ^ threadIdx.x) % 2);
+        arrive_in_cluster(first_empty + step % STAGES * sizeof(mbarrier), now && threadIdx.x % 32 < plan.pair);
     }
 
-    template <int STEPS>
-    __device__ __forceinline__ void multiply_block(sums &sum, patch<1, WIDE> &part, int group, bool both)
+    /* A block has two steps if it is `whole`, and else one. */
+    __device__ __forceinline__ void multiply_block(sums &sum, patch<1, WIDE> &part, bool whole, bool both_waves)
     {
+        const int group = warp / 4;
         const place at = place_in_warp(threadIdx.x / 32 * 16, ISO_BLOCK, 0, 0);
+        const stage &first = stages[turn % STAGES], &second = stages[(turn + 1) % STAGES];
         wait_until_full(turn);
         const float *scales = scales_of(turn), a_scales[] = {scales[at.row], scales[at.row + 8]};
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++) {
-            if (wave && !both)
+            if (wave && !both_waves)
                 break;
+            const bool last = wave || !both_waves;
+#if VARIANT == 2
+            if (whole && !wave)
+                wait_until_full(turn + 1);
+#endif
             wait_for_turn(group);
-            begin_products(part[0]);
-#pragma unroll
-            for (int step = 0; step < STEPS; step++) {
-                const stage &from = stages[(turn + step) % STAGES];
-                if (step && !wave)
-                    wait_until_full(turn + step);
-                start_products<A_DOWN, B_DOWN>(part[0], &from.a[group], &from.b[wave * WAVE_BOXES], step);
-            }
+            start_products<A_DOWN, B_DOWN>(part[0], &first.a[group], &first.b[wave * WAVE_BOXES], false);
+#if VARIANT == 1
             pass_turn(group);
-            const bool last = wave || !both;
-            if (STEPS == 2) {
-                wait_for_products<1>();
-                if (last)
-                    give_back(turn);
+#endif
+            if (whole) {
+#if VARIANT != 2
+                if (!wave)
+                    wait_until_full(turn + 1);
+#endif
+                start_products<A_DOWN, B_DOWN>(part[0], &second.a[group], &second.b[wave * WAVE_BOXES], true);
             }
+#if VARIANT != 1
+            pass_turn(group);
+#endif
+            wait_for_products<1>();
+            give_back(turn, last && whole);
             wait_for_products<0>();
             pin(part[0]);
-            if (last)
-                give_back(turn + STEPS - 1);
+            give_back(turn + whole, last);
             join<KIND>(sum[wave], part, a_scales, scales + at.col + wave * WAVE_COLS);
         }
-        turn += STEPS;
+        turn += 1 + whole;
     }
 };
 

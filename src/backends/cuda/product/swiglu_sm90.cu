@@ -35,11 +35,11 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
     auto &memory = *(forward_memory *)shared;
     const iso_call &call = job.call;
     forward_pipeline p(job, memory.stages, memory.state);
-    outbox<BOXES> out = {memory.boxes[p.warp() % PRODUCT_WARPS]};
+    outbox<BOXES> out = {memory.boxes[p.warp % PRODUCT_WARPS]};
     p.run([&](const work &w) {
         forward_pipeline::sums sum;
         p.multiply(w, sum);
-        const int top = w.top + p.warp() * WARP_ROWS;
+        const int top = w.top + p.warp * WARP_ROWS;
         if (!w.wanted || top >= p.rows || job.tune & 64)
             return;
 #pragma unroll
@@ -108,7 +108,7 @@ struct backward_memory {
 
 __device__ void sync_product_threads()
 {
-    asm volatile("bar.sync %0, %1;" ::"n"(ALL_PRODUCT_THREADS), "n"(PRODUCT_THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"n"(+ALL_PRODUCT_THREADS), "n"(+PRODUCT_THREADS) : "memory");
 }
 
 /* `d` is the gradients of gate and up. On entry, the first holds that of their SwiGLU. */
@@ -162,7 +162,7 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
     if (threadIdx.x < PRODUCT_WARPS)
         memory.loaded[threadIdx.x].init(1);
     backward_pipeline p(job, memory.stages, memory.state);
-    const int warp = p.warp() % PRODUCT_WARPS;
+    const int warp = p.warp % PRODUCT_WARPS;
     outbox<BOXES> out = {memory.boxes[warp]};
     warp_memory &mine = memory.of_warp[warp];
     uint32_t parity = 0;

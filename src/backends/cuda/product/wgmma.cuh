@@ -62,16 +62,11 @@ template <int N> __device__ inline void pin(float (&d)[N][4])
 #undef ISO_TEN
 #undef ISO_SIXTY
 
-template <int N> __device__ inline void begin_products(float (&d)[N][4])
-{
-    pin(d);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
 /* Starts one group of products over the whole depth of the boxes. */
 template <bool A_DOWN, bool B_DOWN, int N>
 __device__ inline void start_products(float (&d)[N][4], const box *a, const box *b, bool add)
 {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int k = 0; k < BOX; k += INSTRUCTION_DEPTH)
         start_product<A_DOWN, B_DOWN>(d, describe<A_DOWN>(a, k), describe<B_DOWN>(b, k), add || k);
