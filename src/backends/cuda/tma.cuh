@@ -21,15 +21,16 @@ inline CUtensorMap box_map(launcher &on, const iso_view &v, int box_rows)
     const size_t value_bytes = iso_value_bytes(v.type);
     const int stride = packed ? pack_stride(v) : v.cols, rows = packed ? padded_rows(v) : v.rows;
     const cuuint64_t size[] = {(cuuint64_t)stride, (cuuint64_t)rows}, row_bytes[] = {stride * value_bytes};
-    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows}, steps[] = {1, 1};
+    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows},
+                     steps[] = {1, 1};
     CUtensorMap map = {};
     void *encode = nullptr;
     on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
-    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
-                       &map, packed ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2,
-                       v.data, size, row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+    if (!encode ||
+        ((decltype(&cuTensorMapEncodeTiled))encode)(
+            &map, packed ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, v.data, size,
+            row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
         on.check(cudaErrorInvalidValue);
     return map;
 }
@@ -73,16 +74,19 @@ struct mbarrier {
 
 __device__ inline void arrive_in_cluster(uint32_t barrier, bool condition)
 {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
-                 "r"((int)condition)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+            barrier),
+        "r"((int)condition)
+        : "memory");
 }
 
 /* Also makes new barriers visible to the whole cluster. */
 __device__ inline void sync_cluster()
 {
-    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-                     : "memory");
+    asm volatile(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+            : "memory");
 }
 
 /* True in one lane of a whole warp. Unlike a test of the lane, it lets copies use uniform registers. */
@@ -118,16 +122,18 @@ __device__ inline void load_box_for_pair(void *to, const CUtensorMap &map, int r
 /* Both addresses and the length are multiples of 16. */
 __device__ inline void load_bytes(void *to, const void *from, uint32_t bytes, mbarrier &done)
 {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(done.address())
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(bytes), "r"(done.address())
+        : "memory");
 }
 
 /* Into the L2 cache. */
 __device__ inline void prefetch_box(const CUtensorMap &map, int row, int col)
 {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row));
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col),
+                 "r"(row));
 }
 
 /* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */

@@ -62,7 +62,8 @@ bool passes(void (*start_trials)(trial_state *), const char *instruction)
 
 bool multiplies_exactly(const device &gpu)
 {
-    return passes(start_mma_trials, "mma") && (gpu.products != path::wgmma || passes(start_wgmma_trials, "wgmma"));
+    return passes(start_mma_trials, "mma") &&
+           (gpu.products != path::wgmma || passes(start_wgmma_trials, "wgmma"));
 }
 
 } // namespace iso

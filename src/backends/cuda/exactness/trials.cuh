@@ -22,7 +22,8 @@ enum trial_kind {
 /* Rows from TRIAL_ROWS on are those of B. */
 __device__ inline int trial_integer(int row, int k)
 {
-    const uint32_t trial = iso_hash(blockIdx.x + 1), of_row = iso_site_key(trial, row), noise = iso_hash(of_row + k);
+    const uint32_t trial = iso_hash(blockIdx.x + 1), of_row = iso_site_key(trial, row),
+                   noise = iso_hash(of_row + k);
     const auto within = [&](int most) { return (int)(noise % (2 * most + 1)) - most; };
     const int sign = (iso_hash(trial + k) ^ of_row) & 1 ? -1 : 1;
     const int peak = trial % ISO_BLOCK, other_peak = (peak + 1 + (trial >> 8) % (ISO_BLOCK - 1)) % ISO_BLOCK;
@@ -32,7 +33,9 @@ __device__ inline int trial_integer(int row, int k)
     case ONE_PEAK:
         return k == peak ? sign * 4064 : within(40);
     case TWO_PEAKS:
-        return k == peak ? sign * 2860 : k == other_peak ? sign * (row < TRIAL_ROWS ? 2860 : -2860) : within(40);
+        return k == peak         ? sign * 2860
+               : k == other_peak ? sign * (row < TRIAL_ROWS ? 2860 : -2860)
+                                 : within(40);
     case SMALL:
         return within(3);
     case FULL_MIX:

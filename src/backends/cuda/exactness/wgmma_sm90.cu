@@ -7,9 +7,14 @@ namespace iso
 namespace
 {
 
-enum { STEPS = ISO_BLOCK / BOX, BOXES = (TRIAL_ROWS + TRIAL_COLS) / BOX, SHARED_BYTES = STEPS * BOXES * BOX_BYTES };
+enum {
+    STEPS = ISO_BLOCK / BOX,
+    BOXES = (TRIAL_ROWS + TRIAL_COLS) / BOX,
+    SHARED_BYTES = STEPS * BOXES * BOX_BYTES
+};
 
-template <int WIDE, bool DOWN> __global__ __launch_bounds__(TRIAL_THREADS) void wgmma_trials(trial_state *state)
+template <int WIDE, bool DOWN>
+__global__ __launch_bounds__(TRIAL_THREADS) void wgmma_trials(trial_state *state)
 {
     extern __shared__ box boxes[][BOXES];
     const auto value = [&](int row, int k) -> __half & {

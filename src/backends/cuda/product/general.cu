@@ -1,5 +1,5 @@
-/* The three products on any GPU: by mma.sync, or by plain FMA for f32 arithmetic and for a device whose tensor
- * cores are not exact. A block of 8 warps makes a tile of 128 x 128, and a warp 32 x 64 of it. */
+/* The three products on any GPU: by mma.sync, or by plain FMA for f32 arithmetic and for a device whose
+ * tensor cores are not exact. A block of 8 warps makes a tile of 128 x 128, and a warp 32 x 64 of it. */
 #include <cuda_bf16.h>
 
 #include "backends/cuda/mma.cuh"
@@ -66,7 +66,8 @@ template <iso_op_kind KIND> struct tensor_cores {
                                   : pack_row(v, first + row) + k + col;
 #pragma unroll
         for (int down = 0; down < (DOWN ? STEP : TILE); down += THREADS / PIECES)
-            start_copy(to + offset<DOWN>(row, col) + down * PIECES * PIECE, from + (size_t)down * pack_stride(v));
+            start_copy(to + offset<DOWN>(row, col) + down * PIECES * PIECE,
+                       from + (size_t)down * pack_stride(v));
     }
 
     __device__ void fetch(int into)
@@ -169,7 +170,8 @@ template <iso_op_kind KIND> struct plain_fma {
         next += STEP;
     }
 
-    __device__ __forceinline__ plain_fma(const iso_call &call, void *shared, int top, int left, int first, int end)
+    __device__ __forceinline__ plain_fma(const iso_call &call, void *shared, int top, int left, int first,
+                                         int end)
         : call(call), tiles((decltype(tiles))shared), top(top), left(left), next(first), end(end)
     {
         fetch();
@@ -199,7 +201,8 @@ template <iso_op_kind KIND> struct plain_fma {
 
 /* Continues the chains over the summed index from `first`, which starts a block, to `end`. */
 template <iso_op_kind KIND, typename Multiplier>
-__device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, int top, int left, int first, int end)
+__device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, int top, int left, int first,
+                                            int end)
 {
     Multiplier multiplier(call, shared, top, left, first, end);
     const iso_view &a = call.in[0], &b = call.in[1];

@@ -76,7 +76,8 @@ __device__ inline int group_end(const iso_axis *axis, int tile, int end)
 {
     for (int first = tile; first < end; first += 32) {
         const int mine = first + threadIdx.x % 32;
-        const unsigned past = __ballot_sync(~0u, mine < end && axis->tiles[mine].group != axis->tiles[tile].group);
+        const unsigned past =
+            __ballot_sync(~0u, mine < end && axis->tiles[mine].group != axis->tiles[tile].group);
         if (past)
             return first + __ffs(past) - 1;
     }
@@ -87,10 +88,13 @@ __device__ inline int group_end(const iso_axis *axis, int tile, int end)
  * chains over those tiles. */
 template <bool EVEN, int PATCHES, int TALL, int WIDE, typename Join>
 __device__ __forceinline__ void sum_slice(const iso_call &call, const slice mine,
-                                          float (&chain)[PATCHES][TALL][WIDE][4], int patches, const place &at, Join join_tiles)
+                                          float (&chain)[PATCHES][TALL][WIDE][4], int patches,
+                                          const place &at, Join join_tiles)
 {
     const iso_axis *axis = call.in[0].axis;
-    const auto place_of = [&](int p) { return place{at.row, at.col + p * 8 * WIDE, p < patches ? at.rows : 0, at.cols}; };
+    const auto place_of = [&](int p) {
+        return place{at.row, at.col + p * 8 * WIDE, p < patches ? at.rows : 0, at.cols};
+    };
     const uint32_t flags = axis->flags;
     int tile = mine.first;
     do {

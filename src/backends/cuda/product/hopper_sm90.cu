@@ -61,9 +61,10 @@ template <typename Pipeline> ISO_PRODUCT_KERNEL void token_product(const __grid_
     p.run([&](const work &w) {
         typename Pipeline::sums chain;
         place at = p.place_of(w, 0);
-        if (job.tune & 64) at.rows = 0;
-        sum_slice<true>(job.call, memory.state.found[w.slice], chain, p.has_wave(w, 1) ? Pipeline::WAVES : 1, at,
-                        [&](int first, int end) { p.multiply(w, chain, 2 * (end - first)); });
+        if (job.tune & 64)
+            at.rows = 0;
+        sum_slice<true>(job.call, memory.state.found[w.slice], chain, p.has_wave(w, 1) ? Pipeline::WAVES : 1,
+                        at, [&](int first, int end) { p.multiply(w, chain, 2 * (end - first)); });
     });
 }
 
@@ -94,8 +95,10 @@ choice choose(const device &gpu, const iso_call &call)
             if (cost < least && (two || !call.out[ISO_ROWS].type))
                 least = cost, best = {two, slices > 1 ? MOST_SLICES : 1};
         }
-    if (iso_tune[1]) best.two_waves = iso_tune[1] == 2;
-    if (iso_tune[2]) best.most_slices = iso_tune[2];
+    if (iso_tune[1])
+        best.two_waves = iso_tune[1] == 2;
+    if (iso_tune[2])
+        best.most_slices = iso_tune[2];
     return best;
 }
 
@@ -111,7 +114,8 @@ template <typename Pipeline, int BOXES> void launch_weight_product(launcher &on,
 
 template <typename Pipeline> void launch_token_product(launcher &on, const iso_call &call, int most_slices)
 {
-    launch_product(on, token_product<Pipeline>, sizeof(token_memory<Pipeline>), job_for(on, call, most_slices));
+    launch_product(on, token_product<Pipeline>, sizeof(token_memory<Pipeline>),
+                   job_for(on, call, most_slices));
     add_slices(on, call, most_slices);
 }
 

@@ -41,7 +41,8 @@ __device__ __forceinline__ void clear_outside(block_patch &v, const place &at)
 }
 
 /* Stores the scales of a block's rows, and returns the inverses of this thread's two. */
-__device__ __forceinline__ float2 store_row_scales(const iso_view &pack, const block_patch &v, int top, int left)
+__device__ __forceinline__ float2 store_row_scales(const iso_view &pack, const block_patch &v, int top,
+                                                   int left)
 {
     float squares[2];
 #pragma unroll
@@ -64,7 +65,8 @@ struct integer_box {
 
     template <typename Integer> __device__ __forceinline__ void set(int j, Integer integer)
     {
-        const __half2 both[] = {__floats2half2_rn(integer(0), integer(1)), __floats2half2_rn(integer(2), integer(3))};
+        const __half2 both[] = {__floats2half2_rn(integer(0), integer(1)),
+                                __floats2half2_rn(integer(2), integer(3))};
         memcpy(pairs[j], both, sizeof both);
     }
 };
@@ -73,7 +75,8 @@ template <int BOXES> struct outbox {
     warp_box *const boxes;
 
     template <int WIDE>
-    __device__ __forceinline__ void send_floats(const CUtensorMap &map, const patch<1, WIDE> &v, int top, int left, int cols)
+    __device__ __forceinline__ void send_floats(const CUtensorMap &map, const patch<1, WIDE> &v, int top,
+                                                int left, int cols)
     {
         const int row = threadIdx.x % 32 / 4, lane = quad_lane();
 #pragma unroll
@@ -90,20 +93,23 @@ template <int BOXES> struct outbox {
         }
     }
 
-    __device__ __forceinline__ void send_integers(const CUtensorMap &map, const integer_box &v, int top, int left)
+    __device__ __forceinline__ void send_integers(const CUtensorMap &map, const integer_box &v, int top,
+                                                  int left)
     {
         warp_box &to = open();
 #pragma unroll
         for (int n = 0; n < 4; n++)
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                              shared_address(to.matrix_row(n))),
-                         "r"(v.pairs[2 * n][0]), "r"(v.pairs[2 * n][1]), "r"(v.pairs[2 * n + 1][0]), "r"(v.pairs[2 * n + 1][1])
+                         "r"(v.pairs[2 * n][0]), "r"(v.pairs[2 * n][1]), "r"(v.pairs[2 * n + 1][0]),
+                         "r"(v.pairs[2 * n + 1][1])
                          : "memory");
         send(to, map, top, left);
     }
 
     /* Rounds to nearest. */
-    __device__ __forceinline__ void send_row_pack(const CUtensorMap &map, const iso_view &pack, const block_patch &v, int top, int left)
+    __device__ __forceinline__ void send_row_pack(const CUtensorMap &map, const iso_view &pack,
+                                                  const block_patch &v, int top, int left)
     {
         const float2 inverse = store_row_scales(pack, v, top, left);
 #pragma unroll
@@ -111,7 +117,8 @@ template <int BOXES> struct outbox {
             integer_box integers;
 #pragma unroll
             for (int j = 0; j < 8; j++)
-                integers.set(j, [&](int i) { return iso_round(v[0][first + j][i], i < 2 ? inverse.x : inverse.y); });
+                integers.set(
+                    j, [&](int i) { return iso_round(v[0][first + j][i], i < 2 ? inverse.x : inverse.y); });
             send_integers(map, integers, top, left + 8 * first);
         }
     }

@@ -91,7 +91,8 @@ __device__ __forceinline__ void join(float (&sum)[TALL][WIDE][4], const float (&
 
 /* Calls `visit(left value, right value, address, whether both are inside)` for pairs inside the result. */
 template <int TALL, int WIDE, typename Visit>
-__device__ __forceinline__ void for_each_within(patch<TALL, WIDE> &v, const place &at, float *matrix, Visit visit)
+__device__ __forceinline__ void for_each_within(patch<TALL, WIDE> &v, const place &at, float *matrix,
+                                                Visit visit)
 {
     float *first = matrix + (size_t)at.row * at.cols + at.col;
     int ends[2 * TALL];

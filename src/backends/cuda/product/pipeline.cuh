@@ -28,7 +28,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     static constexpr iso_op_kind KIND = KIND_;
     static constexpr int WAVES = WAVES_, WAVE_COLS = WAVE_COLS_, STAGES = STAGES_;
     static constexpr int WIDE = WAVE_COLS / 8, WAVE_BOXES = WAVE_COLS / BOX;
-    static constexpr bool DW = KIND == ISO_OP_PRODUCT_DW, A_DOWN = sums_down_a(KIND), B_DOWN = sums_down_b(KIND);
+    static constexpr bool DW = KIND == ISO_OP_PRODUCT_DW, A_DOWN = sums_down_a(KIND),
+                          B_DOWN = sums_down_b(KIND);
     /* The waves of a gated product are a block of the gate and the same block of `up`. */
     static constexpr bool GATED = KIND == ISO_OP_PRODUCT_SWIGLU;
     /* dW reads its scales after it has given their stage back, so they outlive it by a block. */
@@ -74,7 +75,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             find_slices(job.call, job.most_slices, shared.found);
         plan = best_schedule(tiles(), rows, cols, DW ? shared.found.count : 1, gridDim.x);
         if (job.tune & 3)
-            plan = schedule_with(tiles().width >> (job.tune >> 2 & tiles().halves), job.tune & 3, rows, cols, plan.slices, gridDim.x);
+            plan = schedule_with(tiles().width >> (job.tune >> 2 & tiles().halves), job.tune & 3, rows, cols,
+                                 plan.slices, gridDim.x);
         if (threadIdx.x < STAGES) {
             shared.full[threadIdx.x].init(1);
             shared.empty[threadIdx.x].init(PRODUCT_WARPS * plan.pair);
@@ -127,8 +129,10 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     __device__ __forceinline__ void multiply(const work &w, sums &sum)
     {
         if (threadIdx.x < WAVES * WAVE_COLS && has_wave(w, threadIdx.x / WAVE_COLS))
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(weight_scales(job.call.in[1]) +
-                                                          min(wave_left(w, threadIdx.x / WAVE_COLS) + (int)threadIdx.x % WAVE_COLS, (GATED ? 2 : 1) * cols - 1)));
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(
+                weight_scales(job.call.in[1]) +
+                min(wave_left(w, threadIdx.x / WAVE_COLS) + (int)threadIdx.x % WAVE_COLS,
+                    (GATED ? 2 : 1) * cols - 1)));
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++)
             clear(sum[wave]);
@@ -159,7 +163,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                     prefetch_box(job.addend, w.top, addend);
                 if (job.tune & 16 && step + 4 < end)
                     for (int i = 0; i < 2; i++)
-                        A_DOWN ? prefetch_box(job.a, (step + 4) * BOX, w.top + i * BOX) : prefetch_box(job.a, w.top + i * BOX, (step + 4) * BOX);
+                        A_DOWN ? prefetch_box(job.a, (step + 4) * BOX, w.top + i * BOX)
+                               : prefetch_box(job.a, w.top + i * BOX, (step + 4) * BOX);
             }
         });
         /* The other block of a pair arrives at this one's barriers until it has finished too. */
@@ -196,7 +201,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             load_bytes(scales_of(turn), (DW ? column_scales(a, step / 2) : row_scales(a, step / 2)) + w.top,
                        a_scales * sizeof(float), full);
         if (b_scales)
-            load_bytes(scales_of(turn) + ISO_BLOCK, column_scales(b, step / 2) + w.left, b_scales * sizeof(float), full);
+            load_bytes(scales_of(turn) + ISO_BLOCK, column_scales(b, step / 2) + w.left,
+                       b_scales * sizeof(float), full);
         turn++;
     }
 
@@ -218,11 +224,13 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     /* One lane tells each block that filled the stage. */
     __device__ void give_back(uint32_t step, bool now) const
     {
-        arrive_in_cluster(first_empty + step % STAGES * sizeof(mbarrier), now && threadIdx.x % 32 < plan.pair);
+        arrive_in_cluster(first_empty + step % STAGES * sizeof(mbarrier),
+                          now && threadIdx.x % 32 < plan.pair);
     }
 
     /* A block has two steps if it is `whole`, and else one. */
-    __device__ __forceinline__ void multiply_block(sums &sum, patch<1, WIDE> &part, bool whole, bool both_waves)
+    __device__ __forceinline__ void multiply_block(sums &sum, patch<1, WIDE> &part, bool whole,
+                                                   bool both_waves)
     {
         const int group = warp / 4;
         const place at = place_in_warp(threadIdx.x / 32 * 16, ISO_BLOCK, 0, 0);
@@ -268,7 +276,8 @@ extern int iso_tune[4];
 
 inline product_job job_for(launcher &on, const iso_call &call, int most_slices = 1)
 {
-    product_job job = {box_map(on, call.in[0], BOX), box_map(on, call.in[1], BOX), box_map(on, call.in[1], BOX / 2)};
+    product_job job = {box_map(on, call.in[0], BOX), box_map(on, call.in[1], BOX),
+                       box_map(on, call.in[1], BOX / 2)};
     const iso_view &addend = call.kind == ISO_OP_PRODUCT_DW ? call.out[0] : call.in[ISO_ADDEND];
     if (addend.type)
         job.addend = box_map(on, addend, ISO_BLOCK);
@@ -283,11 +292,13 @@ inline int product_blocks(const device &gpu)
     return gpu.processors / 2 * 2;
 }
 
-inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes, const product_job &job)
+inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
+                           const product_job &job)
 {
     on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
 }
 
-#define ISO_PRODUCT_KERNEL __global__ __launch_bounds__(PRODUCT_THREADS + LOADER_THREADS, 1) __cluster_dims__(2, 1, 1)
+#define ISO_PRODUCT_KERNEL \
+    __global__ __launch_bounds__(PRODUCT_THREADS + LOADER_THREADS, 1) __cluster_dims__(2, 1, 1)
 
 } // namespace iso

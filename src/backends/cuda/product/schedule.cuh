@@ -31,7 +31,8 @@ ISO_INLINE schedule schedule_with(int width, int pair, int rows, int cols, int s
     /* Narrow tiles and unshared operands both take more traffic for the same arithmetic. */
     constexpr int WIDTH_OVERHEAD = 32, SHARED = 16, UNSHARED = 17;
     schedule s = {width, pair, ISO_CEIL_DIV(rows, pair * ISO_BLOCK), ISO_CEIL_DIV(cols, width), slices};
-    s.cost = ISO_CEIL_DIV(s.count() * pair, blocks) * (width + WIDTH_OVERHEAD) * (pair == 2 ? SHARED : UNSHARED);
+    s.cost =
+        ISO_CEIL_DIV(s.count() * pair, blocks) * (width + WIDTH_OVERHEAD) * (pair == 2 ? SHARED : UNSHARED);
     return s;
 }
 
@@ -62,9 +63,11 @@ __device__ inline work work_of(const schedule &s, unsigned number, int rows)
     return {top < rows ? top : top - ISO_BLOCK, tile.x * s.width, (int)slice, top < rows};
 }
 
-template <typename Visit> __device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
+template <typename Visit>
+__device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
 {
-    for (unsigned number = blockIdx.x >> (s.pair - 1); number < s.count(); number += gridDim.x >> (s.pair - 1))
+    for (unsigned number = blockIdx.x >> (s.pair - 1); number < s.count();
+         number += gridDim.x >> (s.pair - 1))
         visit(work_of(s, number, rows));
 }
 

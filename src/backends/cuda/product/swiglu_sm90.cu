@@ -1,4 +1,5 @@
-/* Hopper's products with SwiGLU, and with its gradient, computed from the results while they are in registers. */
+/* Hopper's products with SwiGLU, and with its gradient, computed from the results while they are in
+ * registers. */
 #include "backends/cuda/product/outbox.cuh"
 #include "backends/cuda/product/pipeline.cuh"
 #include "backends/cuda/tail.cuh"
@@ -12,8 +13,8 @@ extern __shared__ __align__(1024) char shared[];
 
 enum { BOXES = 2 };
 
-/* iso_sigmoid. Its divisor lies in [1, 2^116], where one Newton step from the hardware's estimate is the whole
- * of a correctly rounded reciprocal; division would add a branch for other values. */
+/* iso_sigmoid. Its divisor lies in [1, 2^116], where one Newton step from the hardware's estimate is the
+ * whole of a correctly rounded reciprocal; division would add a branch for other values. */
 __device__ float sigmoid(float x)
 {
     const float divisor = 1 + iso_exp2(iso_at_least(x, -80) * -ISO_LOG2_E);
@@ -77,8 +78,9 @@ void launch_forward(launcher &on, const iso_call &call)
 
 bool accepts_forward(const device &gpu, const iso_call &call)
 {
-    return gpu.products == path::wgmma && call.kind == ISO_OP_PRODUCT_SWIGLU && iso_is_packed(call.in[0].type) &&
-           !call.in[2].type && !call.in[ISO_ADDEND].type && !call.out[ISO_COLUMNS].type && !call.attrs.dither;
+    return gpu.products == path::wgmma && call.kind == ISO_OP_PRODUCT_SWIGLU &&
+           iso_is_packed(call.in[0].type) && !call.in[2].type && !call.in[ISO_ADDEND].type &&
+           !call.out[ISO_COLUMNS].type && !call.attrs.dither;
 }
 
 using backward_pipeline = pipeline<ISO_OP_DX_SWIGLU_GRAD, 1, ISO_BLOCK, 4>;
@@ -173,13 +175,14 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
             memory.loaded[warp].arrive_expecting(sizeof mine.gate_and_up);
 #pragma unroll
             for (int n = 0; n < 4; n++)
-                load_box(&mine.gate_and_up[n / 2][n % 2], job.tail[2], top, n / 2 * half + w.left + n % 2 * BOX,
-                         memory.loaded[warp]);
+                load_box(&mine.gate_and_up[n / 2][n % 2], job.tail[2], top,
+                         n / 2 * half + w.left + n % 2 * BOX, memory.loaded[warp]);
         }
         float scales[2][2];
 #pragma unroll
         for (int n = 0; n < 4; n++)
-            scales[n / 2][n % 2] = row_scales(gate_and_up, (n / 2 * half + w.left) / ISO_BLOCK)[at.row + n % 2 * 8];
+            scales[n / 2][n % 2] =
+                row_scales(gate_and_up, (n / 2 * half + w.left) / ISO_BLOCK)[at.row + n % 2 * 8];
         const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
 
         block_patch d[2];
@@ -188,7 +191,8 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
             return;
         memory.loaded[warp].wait(parity);
         parity ^= 1;
-        if (job.tune & 64) return;
+        if (job.tune & 64)
+            return;
         scale_by_weight(d[0], at, call.in[1]);
         slopes(d, mine, scales);
         __syncwarp();
@@ -211,7 +215,8 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
         sync_product_threads();
         const auto of_two = [&](int first) {
-            return memory.of_warp[first].column_squares[threadIdx.x] + memory.of_warp[first + 1].column_squares[threadIdx.x];
+            return memory.of_warp[first].column_squares[threadIdx.x] +
+                   memory.of_warp[first + 1].column_squares[threadIdx.x];
         };
         const float scale = iso_norm_scale((of_two(0) + of_two(2)) + (of_two(4) + of_two(6)));
         column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
@@ -220,7 +225,8 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
         sync_product_threads();
 
-        const uint32_t row_noise[] = {iso_row_noise(key, at.row - w.top), iso_row_noise(key, at.row + 8 - w.top)};
+        const uint32_t row_noise[] = {iso_row_noise(key, at.row - w.top),
+                                      iso_row_noise(key, at.row + 8 - w.top)};
 #pragma unroll
         for (int n = 0; n < 4; n++) {
             const int part = n / 2, first = n % 2 * 8;
@@ -232,7 +238,8 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
                 const auto rounded = [&](int i, float inverse) {
                     return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
                 };
-                by_row.set(j, [&](int i) { return rounded(i, i < 2 ? row_inverse[part].x : row_inverse[part].y); });
+                by_row.set(
+                    j, [&](int i) { return rounded(i, i < 2 ? row_inverse[part].x : row_inverse[part].y); });
                 by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
             }
             out.send_integers(job.tail[0], by_row, top, w.left + part * half + 8 * first);
@@ -258,8 +265,9 @@ void launch_backward(launcher &on, const iso_call &call)
 bool accepts_backward(const device &gpu, const iso_call &call)
 {
     const bool rows = call.out[ISO_ROWS].type, columns = call.out[ISO_COLUMNS].type;
-    return gpu.products == path::wgmma && call.kind == ISO_OP_DX_SWIGLU_GRAD && iso_is_packed(call.in[0].type) &&
-           !call.in[ISO_ADDEND].type && rows == columns && (!rows || call.attrs.dither);
+    return gpu.products == path::wgmma && call.kind == ISO_OP_DX_SWIGLU_GRAD &&
+           iso_is_packed(call.in[0].type) && !call.in[ISO_ADDEND].type && rows == columns &&
+           (!rows || call.attrs.dither);
 }
 
 const registration forward{{HOPPER, accepts_forward, launch_forward}};

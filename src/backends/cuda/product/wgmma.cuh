@@ -23,9 +23,10 @@ template <bool DOWN> __device__ inline uint64_t describe(const box *boxes, int k
 }
 
 #define ISO_4(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
-#define ISO_32(j)                                                                                           \
+#define ISO_32(j) \
     ISO_4(j), ISO_4(j + 1), ISO_4(j + 2), ISO_4(j + 3), ISO_4(j + 4), ISO_4(j + 5), ISO_4(j + 6), ISO_4(j + 7)
-#define ISO_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define ISO_TEN(t) \
+    "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define ISO_SIXTY ISO_TEN() ISO_TEN(1) ISO_TEN(2) ISO_TEN(3) ISO_TEN(4) ISO_TEN(5)
 
 /* Starts d = a b, or d += a b, for 64 rows, 128 columns and a depth of 16. */
@@ -43,8 +44,9 @@ template <bool A_DOWN, bool B_DOWN>
 __device__ inline void start_product(float (&d)[24][4], uint64_t a, uint64_t b, bool add)
 {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k16.f32.f16.f16"
-                 " {" ISO_SIXTY ISO_TEN(6) ISO_TEN(7) ISO_TEN(8) "%90,%91,%92,%93,%94,%95}, %96, %97, p, 1, 1,"
-                 " %99, %100;}"
+                 " {" ISO_SIXTY ISO_TEN(6) ISO_TEN(7)
+                     ISO_TEN(8) "%90,%91,%92,%93,%94,%95}, %96, %97, p, 1, 1,"
+                                " %99, %100;}"
                  : ISO_32(0), ISO_32(8), ISO_32(16)
                  : "l"(a), "l"(b), "r"((int)add), "n"((int)A_DOWN), "n"((int)B_DOWN));
 }
