@@ -1,0 +1,136 @@
+/* The crew is the first 256 threads of a block. It waits on a barrier of its own, so other warps are free
+ * to do something else. Where latency counts, half a warp holds a block of 128 values: lane i of the half
+ * has the values i, i + 16, ..., which are one chain of iso_block_dot. */
+#pragma once
+
+#include "backends/cuda/layout.cuh"
+
+namespace iso::decode
+{
+
+enum { WARP = 32, CREW = 256, CREW_WARPS = CREW / WARP };
+enum { CHAINS = 16, CHAIN = ISO_BLOCK / CHAINS, HALVES = CREW / CHAINS };
+
+__device__ inline int lane()
+{
+    return threadIdx.x % WARP;
+}
+
+__device__ inline int warp()
+{
+    return threadIdx.x / WARP;
+}
+
+__device__ inline int half_lane()
+{
+    return threadIdx.x % CHAINS;
+}
+
+__device__ inline int half_warp()
+{
+    return threadIdx.x / CHAINS;
+}
+
+__device__ inline void sync_crew()
+{
+    asm volatile("bar.sync 1, %0;" ::"n"((int)CREW) : "memory");
+}
+
+__device__ inline void prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/* Combines the values of each LANES neighbours, in any order. A whole warp calls it. */
+template <int LANES, typename T, typename Combine> __device__ T combine_lanes(T x, Combine combine)
+{
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2)
+        x = combine(__shfl_xor_sync(~0u, x, distance), x);
+    return x;
+}
+
+template <int LANES> __device__ float largest_in(float x)
+{
+    return combine_lanes<LANES>(x, [](float a, float b) { return iso_max(a, b); });
+}
+
+template <int LANES> __device__ float peak_in(float x)
+{
+    return combine_lanes<LANES>(x, [](float a, float b) { return iso_max_abs(a, b); });
+}
+
+/* Combines each lane's value with those of all lanes before it. */
+template <typename T, typename Combine> __device__ T scan_warp(T x, Combine combine)
+{
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const T earlier = __shfl_up_sync(~0u, x, distance);
+        x = lane() < distance ? x : combine(earlier, x);
+    }
+    return x;
+}
+
+template <typename T, typename Combine> __device__ T combine_crew(T x, Combine combine)
+{
+    __shared__ T of_warp[CREW_WARPS];
+    of_warp[warp()] = combine_lanes<WARP>(x, combine);
+    sync_crew();
+    x = combine_lanes<CREW_WARPS>(of_warp[lane() % CREW_WARPS], combine);
+    sync_crew();
+    return x;
+}
+
+/* The end of iso_block_dot. A whole warp calls it, and each half gets the sum of its chains. */
+__device__ inline float join_chains(float chain)
+{
+    chain += __shfl_xor_sync(~0u, chain, 8);
+    chain += __shfl_xor_sync(~0u, chain, 1);
+    chain += __shfl_xor_sync(~0u, chain, 2);
+    return chain + __shfl_xor_sync(~0u, chain, 4);
+}
+
+/* iso_block_dot of up to 128 numbers and ones. */
+__device__ inline float sum_block(const float *x, int count)
+{
+    float chain = 0;
+    for (int i = half_lane(); i < count; i += CHAINS)
+        chain += x[i];
+    return join_chains(chain);
+}
+
+/* This lane's share of COUNT * 16 values, of which the first `present` exist. */
+template <int COUNT> struct chain {
+    float v[COUNT];
+
+    static __device__ int col(int i)
+    {
+        return i * CHAINS + half_lane();
+    }
+
+    __device__ void load(const float *from, int present = COUNT * CHAINS, float padding = 0)
+    {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            v[i] = col(i) < present ? from[col(i)] : padding;
+    }
+
+    __device__ float squares() const
+    {
+        float sum = ISO_ROW_FLOOR;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sum = fmaf(v[i], v[i], sum);
+        return join_chains(sum);
+    }
+
+    __device__ void pack(__half *to, float scale) const
+    {
+        const float inverse = 1 / scale;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            to[col(i)] = __float2half_rn(iso_round(v[i], inverse));
+    }
+};
+
+} // namespace iso::decode
