@@ -75,9 +75,9 @@ static size_t skip_characters(jinja_text text, size_t at, int64_t count)
     return at;
 }
 
-jinja_value iso_jinja_slice(jinja *j, jinja_value subject, jinja_value start, jinja_value stop,
-                            jinja_value step)
+jinja_value iso_jinja_slice(jinja *j, jinja_value subject, const jinja_value bounds[3])
 {
+    const jinja_value start = bounds[0], stop = bounds[1], step = bounds[2];
     const bool is_text = subject.kind == JINJA_STRING;
     if (!is_text && !iso_jinja_is_sequence(subject))
         iso_jinja_wrong_kind(j, "a slice", subject);

@@ -63,9 +63,8 @@ static jinja_value end_item(jinja *j, const jinja_call *call)
 static jinja_value reverse(jinja *j, const jinja_call *call)
 {
     const bool is_text = call->subject.kind == JINJA_STRING;
-    const jinja_value none = JINJA_VALUE(NONE);
-    jinja_value reversed =
-        iso_jinja_slice(j, is_text ? call->subject : to_list(j, call), none, none, jinja_integer(-1));
+    const jinja_value backwards[] = {JINJA_VALUE(NONE), JINJA_VALUE(NONE), jinja_integer(-1)};
+    jinja_value reversed = iso_jinja_slice(j, is_text ? call->subject : to_list(j, call), backwards);
     reversed.kind = is_text ? JINJA_STRING : JINJA_ITERATOR;
     return reversed;
 }

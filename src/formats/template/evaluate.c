@@ -113,12 +113,11 @@ static jinja_value apply(jinja *j, const jinja_node *node, jinja_value subject, 
                                        : iso_jinja_operate(j, node->name.bytes, subject, other);
     }
     const jinja_arguments arguments = arguments_of(j, node, scope);
-    const jinja_value *bounds = arguments.positional.items;
     switch (node->kind) {
     case NODE_ATTRIBUTE:
         return iso_jinja_attribute(j, subject, node->name);
     case NODE_SLICE:
-        return iso_jinja_slice(j, subject, bounds[0], bounds[1], bounds[2]);
+        return iso_jinja_slice(j, subject, arguments.positional.items);
     case NODE_FILTER:
         return iso_jinja_filter(j, node->name, subject, &arguments);
     case NODE_TEST:

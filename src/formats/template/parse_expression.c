@@ -312,14 +312,11 @@ static jinja_node *parse_choice(jinja_parser *p)
 
 jinja_node *iso_jinja_parse_expression(jinja_parser *p, bool allow_choice)
 {
-    jinja_node *first = NULL, **link = &first;
-    bool is_tuple = false;
-    do {
-        if (first && (is(p->token, ")") || p->token->kind == TOKEN_CLOSE))
-            break;
-        *link = allow_choice ? parse_choice(p) : parse_logic(p, NODE_OR);
-        link = &(*link)->next;
-        is_tuple |= is(p->token, ",");
-    } while (iso_jinja_accept(p, ","));
-    return is_tuple ? container(p, JINJA_TUPLE, first) : first;
+    jinja_node *first = allow_choice ? parse_choice(p) : parse_logic(p, NODE_OR);
+    if (!is(p->token, ","))
+        return first;
+    for (jinja_node *last = first;
+         iso_jinja_accept(p, ",") && !is(p->token, ")") && p->token->kind != TOKEN_CLOSE; last = last->next)
+        last->next = allow_choice ? parse_choice(p) : parse_logic(p, NODE_OR);
+    return container(p, JINJA_TUPLE, first);
 }

@@ -72,7 +72,8 @@ const jinja_token *iso_jinja_lex(jinja *j, jinja_text source);
 
 /* ---- parse_expression.c ---- */
 
-jinja_node *iso_jinja_node(jinja_parser *p, jinja_node_kind kind, jinja_node *subject);
+__attribute__((returns_nonnull)) jinja_node *iso_jinja_node(jinja_parser *p, jinja_node_kind kind,
+                                                            jinja_node *subject);
 
 /* These take the next token if it is the given name or symbol. */
 bool iso_jinja_accept(jinja_parser *p, const char *spelling);

@@ -107,8 +107,9 @@ jinja_value iso_jinja_operate(jinja *j, const char *symbol, jinja_value a, jinja
 /* a[key] and a.key, which differ in whether a dict's item or its method comes first. */
 jinja_value iso_jinja_item(jinja *j, jinja_value subject, jinja_value key);
 jinja_value iso_jinja_attribute(jinja *j, jinja_value subject, jinja_text name);
-jinja_value iso_jinja_slice(jinja *j, jinja_value subject, jinja_value start, jinja_value stop,
-                            jinja_value step);
+
+/* `bounds` is the start, the stop and the step, each of which may be none. */
+jinja_value iso_jinja_slice(jinja *j, jinja_value subject, const jinja_value bounds[3]);
 
 /* ---- collections.c ---- */
 
