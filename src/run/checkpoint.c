@@ -10,6 +10,7 @@
 #include "run/files.h"
 
 #define MANIFEST "checkpoint.json"
+#define RETIRED_MANIFEST ".removing"
 #define NAME_FORMAT "step-%06" PRId64
 
 enum { FORMAT_VERSION = 1, STATE_FILES = 3 };
@@ -28,14 +29,22 @@ static iso_status checkpoint_path(char path[PATH_MAX], const char *run, int64_t 
     return iso_path_format(path, "%s/" ISO_CHECKPOINTS "/" NAME_FORMAT, run, step);
 }
 
+/* 0 if this is no checkpoint's name. */
+static int64_t step_named(const char *name)
+{
+    const int64_t step = strtoll(name + strcspn(name, "0123456789"), NULL, 10);
+    char expected[32];
+    snprintf(expected, sizeof expected, NAME_FORMAT, step);
+    return strcmp(name, expected) == 0 ? step : 0;
+}
+
 static iso_status add_step(void *context, const char *folder, const char *name)
 {
     iso_steps *steps = context;
-    const int64_t step = strtoll(name + strcspn(name, "0123456789"), NULL, 10);
-    char expected[32], path[PATH_MAX];
-    snprintf(expected, sizeof expected, NAME_FORMAT, step);
+    const int64_t step = step_named(name);
+    char path[PATH_MAX];
     ISO_TRY(iso_path_join(path, folder, name));
-    if (strcmp(name, expected) != 0 || step < 1 || !iso_folder_has(path, MANIFEST))
+    if (!step || !iso_folder_has(path, MANIFEST))
         return ISO_OK;
     ISO_TRY(iso_push(steps, step));
     /* Names are in order of step until they gain a digit. */
@@ -54,11 +63,11 @@ iso_status iso_checkpoint_steps(const char *run, iso_steps *steps)
 }
 
 /* Files that someone else has put in the folder stay, and the folder with them. */
-static iso_status remove_checkpoint(const char *folder)
+static iso_status finish_removal(const char *folder)
 {
     char path[PATH_MAX];
     json_t *manifest;
-    ISO_TRY(iso_path_join(path, folder, MANIFEST));
+    ISO_TRY(iso_path_join(path, folder, RETIRED_MANIFEST));
     if (iso_json_load(path, &manifest) == ISO_OK) {
         const iso_status status = iso_remove_listed(json_object_get(manifest, "files"), folder);
         json_decref(manifest);
@@ -67,6 +76,33 @@ static iso_status remove_checkpoint(const char *folder)
     ISO_TRY(iso_remove_file(path));
     rmdir(folder);
     return ISO_OK;
+}
+
+/* The folder stops being a checkpoint in one step, so that a kill never leaves half of one. */
+static iso_status remove_checkpoint(const char *folder)
+{
+    char path[PATH_MAX], retired[PATH_MAX];
+    ISO_TRY(iso_path_join(path, folder, MANIFEST));
+    ISO_TRY(iso_path_join(retired, folder, RETIRED_MANIFEST));
+    if (rename(path, retired) != 0 && errno != ENOENT)
+        return iso_fail(ISO_IO, "%s: cannot remove: %s", path, strerror(errno));
+    return finish_removal(folder);
+}
+
+static iso_status sweep_entry(void *context, const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    (void)context;
+    ISO_TRY(iso_path_join(path, folder, name));
+    return step_named(name) && iso_is_folder(path) ? finish_removal(path) : ISO_OK;
+}
+
+iso_status iso_checkpoint_sweep(const char *run)
+{
+    char folder[PATH_MAX];
+    ISO_TRY(iso_path_join(folder, run, ISO_CHECKPOINTS));
+    iso_stage_sweep(folder);
+    return iso_visit_folder(folder, sweep_entry, NULL);
 }
 
 /* Fills the empty folder `stage`, and adds "weights" and "files" to the manifest. */

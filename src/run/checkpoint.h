@@ -27,4 +27,7 @@ iso_status iso_checkpoint_compare(iso_job *job, const char *run, int64_t step, c
 /* Keeps the latest `keep` of the checkpoints up to step `latest`, and that of step `best`. */
 iso_status iso_checkpoint_prune(const char *run, int64_t latest, int keep, int64_t best);
 
+/* Clears up after a run that was killed while it saved or removed a checkpoint. */
+iso_status iso_checkpoint_sweep(const char *run);
+
 #endif

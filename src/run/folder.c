@@ -15,6 +15,7 @@
 #include "run/checkpoint.h"
 #include "run/files.h"
 #include "run/record.h"
+#include "run/report.h"
 
 #define LOCK_FILE ".lock"
 
@@ -157,21 +158,20 @@ static iso_status remove_if_incomplete(void *context, const char *folder, const 
 
 iso_status iso_folder_sweep(const char *folder)
 {
-    char checkpoints[PATH_MAX];
-    ISO_TRY(iso_path_join(checkpoints, folder, ISO_CHECKPOINTS));
-    iso_stage_sweep(checkpoints);
+    ISO_TRY(iso_checkpoint_sweep(folder));
     iso_stage_sweep(folder);
     return iso_visit_folder(folder, remove_if_incomplete, NULL);
 }
 
 iso_status iso_folder_clear(const char *folder, const json_t *record)
 {
-    char checkpoints[PATH_MAX];
+    char checkpoints[PATH_MAX], report[PATH_MAX];
     ISO_TRY(iso_remove_listed(json_object_get(record, "outputs"), folder));
     ISO_TRY(iso_checkpoint_prune(folder, INT64_MAX, 0, 0));
     ISO_TRY(iso_path_join(checkpoints, folder, ISO_CHECKPOINTS));
     rmdir(checkpoints);
-    return ISO_OK;
+    ISO_TRY(iso_path_join(report, folder, ISO_REPORT_FILE));
+    return iso_is_report(report) ? iso_remove_file(report) : ISO_OK;
 }
 
 /* The record lists the files before they arrive and calls the run finished after, so that a kill at any point

@@ -27,7 +27,7 @@ iso_status iso_folder_check_inputs(const char *folder, const iso_job *job);
 /* Removes what killed runs left half written. */
 iso_status iso_folder_sweep(const char *folder);
 
-/* Removes the model and the checkpoints of the run that `record` describes. */
+/* Removes the model, the checkpoints and the report of the run that `record` describes. */
 iso_status iso_folder_clear(const char *folder, const json_t *record);
 
 /* Saves the final model into the folder, and the record that calls the run finished. */

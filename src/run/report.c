@@ -1,4 +1,6 @@
 /* A run as one HTML page, without scripts or links to anything else. */
+#include "run/report.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -196,24 +198,22 @@ static iso_status write_page(const iso_stored_run *run, const char *path)
     return status;
 }
 
-static iso_status check_replaceable(const char *path)
+bool iso_is_report(const char *path)
 {
-    if (access(path, F_OK) != 0)
-        return ISO_OK;
     iso_mapping file;
-    ISO_TRY(iso_map_file(path, &file));
+    if (iso_map_file(path, &file))
+        return false;
     const bool report = memcmp(file.data, OPENING, ISO_MIN(file.size, sizeof OPENING - 1)) == 0;
     iso_unmap_file(&file);
-    return report ? ISO_OK
-                  : iso_fail(ISO_INVALID, "%s is there and is not a report; choose another --out", path);
+    return report;
 }
 
 iso_status iso_report(const char *folder, const char *path)
 {
     iso_stored_run run;
     iso_status status = iso_stored_run_open(&run, folder);
-    if (!status)
-        status = check_replaceable(path);
+    if (!status && access(path, F_OK) == 0 && !iso_is_report(path))
+        status = iso_fail(ISO_INVALID, "%s is there and is not a report; choose another --out", path);
     if (!status)
         status = write_page(&run, path);
     iso_stored_run_close(&run);

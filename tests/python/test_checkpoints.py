@@ -63,6 +63,19 @@ def test_a_damaged_checkpoint_and_a_torn_log_line_are_passed_over(train):
     assert "3 checkpoints" in train.isobit("verify", run).stdout
 
 
+def test_what_a_kill_leaves_half_done_is_no_checkpoint_and_is_cleared_up(isobit, train):
+    run = train(save_every=2)
+    shutil.rmtree(run / "checkpoints/step-000002")
+    expected = snapshot(run)
+    unfinish(run)
+    for stage in (".partial", "checkpoints/.partial", "checkpoints/step-000002"):
+        shutil.copytree(run / "checkpoints/step-000004", run / stage)
+    (run / stage / "checkpoint.json").rename(run / stage / ".removing")
+    (run / stage / "model.safetensors").unlink()
+    assert "Verified: 1 checkpoint\n" in isobit("verify", run).stdout
+    assert snapshot(train(resume=True)) == expected
+
+
 def test_a_log_may_be_damaged_after_the_checkpoint_but_not_before(train):
     run = train(save_every=3)
     expected = outcome(run)

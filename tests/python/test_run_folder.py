@@ -21,6 +21,7 @@ def test_overwrite_removes_only_what_the_run_wrote(train):
     mine = ["notes.txt", "checkpoints/notes.txt", "checkpoints/step-000002/scores.txt"]
     for name in mine:
         (run / name).write_text("mine")
+    train.isobit("report", run)
     data = shutil.copy(train.data, run / "train.jsonl")
     train(overwrite=True, seed=1, data=data)
     assert outcome(run) == outcome(train("fresh", seed=1))
