@@ -1,0 +1,151 @@
+/* Launches the tensor-core kernels. `Cores` is one way to multiply, with these members:
+ *   PATH, RANK    when the module uses it
+ *   STAGES        of the ring
+ *   SUBNORMALS    whether it multiplies subnormal fp16 exactly
+ *   dots, mix     start a product of two sets of panels, or of rounded weights and a panel
+ *   finish        waits for all products that were started
+ *   publish       makes this thread's writes to shared memory visible to products after the next barrier */
+#pragma once
+
+#include "backends/cuda/attention/backward.cuh"
+#include "backends/cuda/kernel.cuh"
+
+namespace iso::attention
+{
+
+/* A block's groups, and how many blocks share a processor. Registers limit both. */
+template <int HEAD_SIZE, int GROUP_COUNT, int BLOCK_COUNT, int STAGGER = 0> struct shape {
+    static constexpr int SIZE = HEAD_SIZE, PANELS = SIZE / ISO_RUN;
+    static constexpr int GROUPS = GROUP_COUNT, THREADS = GROUPS * GROUP, BLOCKS = BLOCK_COUNT;
+    static constexpr int LOADERS = GROUPS == 3 ? 2 * GROUP : THREADS;
+
+    static ISO_DEVICE bool loads_panels()
+    {
+        return LOADERS == THREADS || threadIdx.x < LOADERS;
+    }
+
+    static ISO_DEVICE bool loads_scales()
+    {
+        return (int)threadIdx.x >= THREADS - GROUP;
+    }
+
+    static ISO_DEVICE bool refills(int group, int point)
+    {
+        return point == (STAGGER == 2 ? group % 2 : STAGGER);
+    }
+};
+
+/* Hands out consecutive parts of a call's scratch. */
+struct carver {
+    char *base;
+    size_t used = 0;
+
+    template <typename T> T *take(size_t count)
+    {
+        const size_t first = used;
+        used += ISO_ROUND_UP(count * sizeof(T), 256);
+        return (T *)((uintptr_t)base + first);
+    }
+
+    task_list take_list(const iso_call &call, int groups, bool by_keys)
+    {
+        const int members = by_keys ? 1 : call.attrs.heads.heads / call.attrs.heads.kv_heads;
+        return {take<int>(1), take<task>(task_list::capacity(call.in[1], members, groups)), members, groups,
+                by_keys};
+    }
+};
+
+template <typename Cores>
+__global__ __launch_bounds__(PREPARE_THREADS) void list_tasks(iso_view runs, iso_heads heads, task_list list)
+{
+    list.fill<PREPARE_THREADS>(runs, heads);
+}
+
+template <typename Shape> int blocks_for(const device &gpu, const iso_call &call, const task_list &list)
+{
+    const size_t items =
+        task_list::capacity(call.in[1], list.members, list.groups) * call.attrs.heads.kv_heads;
+    return (int)ISO_MIN(items, (size_t)gpu.processors * Shape::BLOCKS *
+                                   (getenv("WAVES") ? atoi(getenv("WAVES")) : 1));
+}
+
+template <typename Cores, int SIZE> bool suits(const device &gpu, const iso_call &call, size_t shared_bytes)
+{
+    return gpu.products >= Cores::PATH && call.in[0].type == ISO_HEAD_PACK &&
+           call.attrs.heads.head_size == SIZE && shared_bytes <= gpu.shared_bytes && !has_tail(call);
+}
+
+template <typename Cores, typename Shape> struct forward_kernel {
+    static constexpr size_t SHARED = sizeof(forward_memory<Cores, Shape>);
+    const registration entry{{Cores::RANK, accepts, launch, scratch_bytes}};
+
+    static bool accepts(const device &gpu, const iso_call &call)
+    {
+        return call.kind == ISO_OP_ATTENTION && suits<Cores, Shape::SIZE>(gpu, call, SHARED);
+    }
+
+    static void launch(launcher &on, const iso_call &call)
+    {
+        const task_list list = carver{(char *)call.scratch}.take_list(call, Shape::GROUPS, false);
+        on.launch(list_tasks<Cores>, 1, PREPARE_THREADS, 0, call.in[1], call.attrs.heads, list);
+        on.launch(attend<Cores, Shape>, blocks_for<Shape>(on.gpu, call, list), Shape::THREADS, SHARED, call,
+                  list);
+    }
+
+    static size_t scratch_bytes(const device &, const iso_call &call)
+    {
+        carver parts{};
+        parts.take_list(call, Shape::GROUPS, false);
+        return parts.used;
+    }
+};
+
+template <typename Cores, typename QueryShape, typename KeyShape> struct backward_kernel {
+    static constexpr int SIZE = QueryShape::SIZE;
+    static constexpr size_t QUERY_SHARED = sizeof(query_gradient_memory<Cores, QueryShape>);
+    static constexpr size_t KEY_SHARED = sizeof(key_gradient_memory<Cores, KeyShape>);
+    const registration entry{{Cores::RANK, accepts, launch, scratch_bytes}};
+
+    static bool accepts(const device &gpu, const iso_call &call)
+    {
+        return call.kind == ISO_OP_ATTENTION_GRAD &&
+               suits<Cores, SIZE>(gpu, call, ISO_MAX(QUERY_SHARED, KEY_SHARED));
+    }
+
+    static gradient_scratch lay_out(carver &parts, const iso_call &call)
+    {
+        const iso_heads &h = call.attrs.heads;
+        const size_t rows = call.in[0].rows, packed_heads = h.heads + h.kv_heads;
+        return {parts.take_list(call, QueryShape::GROUPS, false),
+                parts.take_list(call, KeyShape::GROUPS, true),
+                parts.take<int>(1),
+                parts.take<__half>(packed_heads * rows * SIZE),
+                parts.take<column_floats>(call.in[1].rows * packed_heads * QueryShape::PANELS),
+                parts.take<__half>(h.heads * rows * SIZE),
+                parts.take<query_notes>(h.heads * rows),
+                (int)rows,
+                (int)packed_heads};
+    }
+
+    static void launch(launcher &on, const iso_call &call)
+    {
+        carver parts{(char *)call.scratch};
+        const gradient_scratch scratch = lay_out(parts, call);
+        const int units = call.in[1].rows * call.attrs.heads.kv_heads;
+        const int packers = ISO_MIN(ISO_CEIL_DIV(units, PREPARE_THREADS / GROUP), on.gpu.processors * 4);
+        on.launch(prepare_keys<Cores, SIZE>, 2 + packers, PREPARE_THREADS, 0, call, scratch);
+        on.launch(query_gradient<Cores, QueryShape>, blocks_for<QueryShape>(on.gpu, call, scratch.by_queries),
+                  QueryShape::THREADS, QUERY_SHARED, call, scratch);
+        on.launch(key_gradient<Cores, KeyShape>, blocks_for<KeyShape>(on.gpu, call, scratch.by_keys),
+                  KeyShape::THREADS, KEY_SHARED, call, scratch);
+    }
+
+    static size_t scratch_bytes(const device &, const iso_call &call)
+    {
+        carver parts{};
+        lay_out(parts, call);
+        return parts.used;
+    }
+};
+
+} // namespace iso::attention
