@@ -11,6 +11,7 @@ cli_command cli_data;
 cli_command cli_train;
 cli_command cli_generate;
 cli_command cli_score;
+cli_command cli_merge;
 cli_command cli_verify;
 cli_command cli_diff;
 cli_command cli_report;

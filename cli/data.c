@@ -149,13 +149,14 @@ int cli_data(int argc, const char **argv)
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL --data PATH [OPTION...]", options));
-    iso_location location;
-    CLI_TRY(cli_resolve(chosen.shared.model, true, &location));
-    chosen.data.model_folder = location.folder;
+    iso_model_source source;
+    CLI_TRY(cli_resolve(&chosen.shared, true, &source));
+    chosen.data.model_folder = source.base.folder;
     chosen.data.threads = chosen.shared.runtime.threads;
     CLI_TRY(cli_check(iso_data_fit_model(&chosen.data)));
+    chosen.data.model_folder = source.text_folder;
     iso_tokenizer *tokenizer;
-    CLI_TRY(cli_open_tokenizer(location.folder, false, &tokenizer));
+    CLI_TRY(cli_open_tokenizer(source.text_folder, false, &tokenizer));
     const int code = describe(&chosen, tokenizer);
     iso_tokenizer_close(tokenizer);
     return code;

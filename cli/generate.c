@@ -148,6 +148,7 @@ int cli_generate(int argc, const char **argv)
     cli_prompt *prompt = &s.prompt;
     const cli_option options[] = {
         CLI_MODEL_OPTION(&s.shared),
+        CLI_ADAPTER_OPTION(&s.shared),
         {"prompt", CLI_STRING, &prompt->text, "TEXT", "the text to continue"},
         {"prompt-file", CLI_STRING, &prompt->file, "FILE",
          "read the prompt from a file, or - for standard input"},

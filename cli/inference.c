@@ -9,11 +9,10 @@
 int cli_open_inference(const cli_shared *shared, bool needs_tokenizer, cli_inference *inference)
 {
     CLI_TRY(cli_open_runtime(shared, &inference->runtime));
-    CLI_TRY(cli_resolve(shared->model, shared->init, &inference->location));
-    const char *folder = inference->location.folder;
-    CLI_TRY(cli_open_model(shared, inference->runtime, folder, &inference->model));
+    CLI_TRY(cli_resolve(shared, shared->init, &inference->source));
+    CLI_TRY(cli_open_model(shared, inference->runtime, &inference->source, &inference->model));
     inference->info = iso_model_describe(inference->model);
-    return cli_open_tokenizer(folder, needs_tokenizer, &inference->tokenizer);
+    return cli_open_tokenizer(inference->source.text_folder, needs_tokenizer, &inference->tokenizer);
 }
 
 void cli_close_inference(cli_inference *inference)

@@ -10,7 +10,7 @@
 
 /* Starts zeroed. The command opens `engine` once it knows the longest sequence. */
 typedef struct {
-    iso_location location;
+    iso_model_source source;
     iso_runtime *runtime;
     iso_model *model;
     iso_model_info info;

@@ -15,6 +15,7 @@ static const struct {
     {"score", cli_score, "measure a model's loss on data, token by token"},
     {"data", cli_data, "show a data set as the model will see it"},
     {"tokenize", cli_tokenize, "print the token ids of a text"},
+    {"merge", cli_merge, "add a LoRA adapter into its model's weights"},
     {"verify", cli_verify, "replay a run and check it bit for bit"},
     {"diff", cli_diff, "say where two runs part, and why"},
     {"report", cli_report, "write a page with a run's curves"},

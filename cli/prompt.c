@@ -84,7 +84,7 @@ static iso_status encode_text(const cli_prompt *prompt, const cli_inference *inf
     const iso_message messages[] = {{"system", prompt->system}, {"user", text}};
     const int first = prompt->system ? 0 : 1;
     iso_chat *chat = NULL;
-    iso_status status = iso_chat_open(inference->location.folder, &prompt->template, &chat);
+    iso_status status = iso_chat_open(inference->source.text_folder, &prompt->template, &chat);
     if (!status)
         status = iso_chat_prompt(chat, inference->tokenizer, messages + first, 2 - first, ids);
     iso_chat_close(chat);

@@ -81,7 +81,7 @@ static int open_data(const settings *s, scoring *run)
     if (!options.seq_len)
         options.seq_len = context < LONGEST_BY_DEFAULT ? context : LONGEST_BY_DEFAULT;
     options.vocab_size = inference->info.vocabulary;
-    options.model_folder = inference->location.folder;
+    options.model_folder = inference->source.text_folder;
     options.whole_rows = true;
     options.threads = s->shared.runtime.threads;
     return cli_check(iso_data_open(&options, inference->tokenizer, &run->data));
@@ -123,6 +123,7 @@ int cli_score(int argc, const char **argv)
     settings s = {0};
     const cli_option options[] = {
         CLI_MODEL_OPTION(&s.shared),
+        CLI_ADAPTER_OPTION(&s.shared),
         {"data", CLI_STRING, &s.data.path, "FILE", "plain text, or rows of text, chats or input_ids",
          .required = true},
         {"seq-len", CLI_INT, &s.data.seq_len, "N",

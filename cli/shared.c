@@ -21,10 +21,10 @@ bool cli_show_download(void *context, const char *file, uint64_t done, uint64_t 
     return true;
 }
 
-int cli_resolve(const char *name, bool skip_weights, iso_location *location)
+int cli_resolve(const cli_shared *shared, bool skip_weights, iso_model_source *source)
 {
     const iso_hub_options options = {.skip_weights = skip_weights, .progress = cli_show_download};
-    return cli_check(iso_hub_resolve(name, &options, location));
+    return cli_check(iso_hub_resolve_model(shared->model, shared->adapter, &options, source));
 }
 
 int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options)
@@ -86,10 +86,14 @@ void cli_close_runtime(iso_runtime *runtime)
     iso_runtime_close(runtime);
 }
 
-int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const char *folder, iso_model **model)
+int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const iso_model_source *source,
+                   iso_model **model)
 {
-    const iso_model_options options = {.math = shared->math, .init = shared->init, .init_seed = shared->seed};
-    return cli_check(iso_model_open(runtime, folder, &options, model));
+    const iso_model_options options = {.math = shared->math,
+                                       .init = shared->init,
+                                       .init_seed = shared->seed,
+                                       .adapter = source->adapter_name ? source->adapter.folder : NULL};
+    return cli_check(iso_model_open(runtime, source->base.folder, &options, model));
 }
 
 int cli_open_tokenizer(const char *folder, bool needed, iso_tokenizer **tokenizer)

@@ -9,7 +9,7 @@
 
 /* Zeroed, it holds the defaults. */
 typedef struct {
-    const char *model;
+    const char *model, *adapter;
     bool init;
     uint64_t seed;
     iso_math math;
@@ -22,6 +22,9 @@ typedef struct {
 #define CLI_MODEL_OPTION(shared) \
     {"model", CLI_STRING, &(shared)->model, "MODEL", "a folder, or a hub name such as HuggingFaceTB/SmolLM2-135M", \
      .required = true}
+
+#define CLI_ADAPTER_OPTION(shared) \
+    {"adapter", CLI_STRING, &(shared)->adapter, "ADAPTER", "a LoRA adapter, which --model may also name alone"}
 
 #define CLI_SEED_OPTIONS(shared) \
     {"init", CLI_FLAG, &(shared)->init, NULL, "start from seeded random weights"}, \
@@ -42,8 +45,8 @@ typedef struct {
 
 iso_download_progress cli_show_download;
 
-/* Finds a folder or a hub name, and shows the progress of any download. */
-int cli_resolve(const char *name, bool skip_weights, iso_location *location);
+/* Finds --model and --adapter, and shows the progress of any download. */
+int cli_resolve(const cli_shared *shared, bool skip_weights, iso_model_source *source);
 
 int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options);
 int cli_open_runtime(const cli_shared *shared, iso_runtime **runtime);
@@ -51,8 +54,9 @@ int cli_open_runtime(const cli_shared *shared, iso_runtime **runtime);
 /* Prints what --dispatch separate has measured, if anything, then closes. Accepts NULL. */
 void cli_close_runtime(iso_runtime *runtime);
 
-/* Opens the model in `folder` with --math, --init and --seed. */
-int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const char *folder, iso_model **model);
+/* Opens the model and its adapter with --math, --init and --seed. */
+int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const iso_model_source *source,
+                   iso_model **model);
 
 /* Unless it is `needed`, a folder without tokenizer.json gives NULL. */
 int cli_open_tokenizer(const char *folder, bool needed, iso_tokenizer **tokenizer);

@@ -80,10 +80,10 @@ int cli_tokenize(int argc, const char **argv)
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL [OPTION...] < FILE", options));
-    iso_location location;
+    iso_model_source source;
     iso_tokenizer *tokenizer;
-    CLI_TRY(cli_resolve(chosen.shared.model, true, &location));
-    CLI_TRY(cli_check(iso_tokenizer_open(location.folder, &tokenizer)));
+    CLI_TRY(cli_resolve(&chosen.shared, true, &source));
+    CLI_TRY(cli_check(iso_tokenizer_open(source.text_folder, &tokenizer)));
     const int code = tokenize(&chosen, tokenizer);
     iso_tokenizer_close(tokenizer);
     return code;

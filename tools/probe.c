@@ -157,6 +157,7 @@ int main(int argc, const char **argv)
     probe p = {.options = {.seq_len = 512, .batch_size = 1, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8}};
     const cli_option options[] = {
         CLI_MODEL_OPTION(&shared),
+        CLI_ADAPTER_OPTION(&shared),
         {"seq-len", CLI_INT, &p.options.seq_len, "N", "the longest sequence", 1},
         {"batch-size", CLI_INT, &p.options.batch_size, "N", "the most documents in a step", 1},
         {"lr", CLI_DOUBLE, &p.learning_rate, "RATE", "the constant learning rate (default 0)"},

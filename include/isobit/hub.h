@@ -25,4 +25,16 @@ typedef struct {
  * the cache is used without asking the hub. `options` may be NULL. */
 ISO_API iso_status iso_hub_resolve(const char *name, const iso_hub_options *options, iso_location *location);
 
+typedef struct {
+    iso_location base, adapter;
+    char base_name[4096];     /* as it was given, or as the adapter has it */
+    char hub_name[4096];      /* the base as "owner/model@commit"; empty for a local folder */
+    const char *adapter_name; /* NULL without an adapter */
+    const char *text_folder;  /* where the tokenizer and the chat template are: one of the two folders */
+} iso_model_source;
+
+/* Resolves a model and an adapter, which may be NULL. If `model` names an adapter, its base is found too. */
+ISO_API iso_status iso_hub_resolve_model(const char *model, const char *adapter,
+                                         const iso_hub_options *options, iso_model_source *source);
+
 #endif

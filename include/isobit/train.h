@@ -46,11 +46,11 @@ ISO_API iso_status iso_settings_load(iso_settings *settings, const char *path);
 /* ---- Following a run ---- */
 
 typedef struct {
-    int64_t steps;                 /* of the whole run */
-    int64_t first_step, last_step; /* that this call is to take */
-    int64_t parameters;
-    int64_t examples, held_out; /* the first does not include the second */
-    const iso_data_stats *data; /* of the files that the examples come from */
+    int64_t steps;                          /* of the whole run */
+    int64_t first_step, last_step;          /* that this call is to take */
+    int64_t parameters, adapter_parameters; /* the second is 0 if the whole model is trained */
+    int64_t examples, held_out;             /* the first does not include the second */
+    const iso_data_stats *data;             /* of the files that the examples come from */
     int64_t steps_per_epoch;
     int batch_size, seq_len;
     double learning_rate; /* at its peak */

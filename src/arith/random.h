@@ -11,7 +11,8 @@ typedef enum {
     ISO_FOR_SPLIT,
     ISO_FOR_DITHER,
     ISO_FOR_MOMENTS,
-    ISO_FOR_SAMPLE
+    ISO_FOR_SAMPLE,
+    ISO_FOR_ADAPTER
 } iso_purpose;
 
 typedef struct {

@@ -28,10 +28,37 @@ static iso_tensor *weight_of(iso_llama *llama, const iso_parameter *p)
     return *t;
 }
 
-static iso_tensor *project(iso_llama *llama, iso_tensor *x, iso_projection p)
+/* The adapter's share of a result, from `narrow`, which is A's. */
+static iso_tensor *widen(iso_llama *llama, iso_tensor *narrow, const iso_parameter *p)
 {
+    iso_graph *g = &llama->plan.graph;
+    const float scale = llama->model->adapter.scale;
+    narrow = scale == 1 ? narrow : iso_times(g, narrow, scale);
+    return iso_linear(g, narrow, weight_of(llama, p->b), NULL);
+}
+
+/* Each product adds to what is there before it, the residual if there is one, so that all sums fuse. */
+static iso_tensor *project(iso_llama *llama, iso_tensor *x, iso_projection p, iso_tensor *sum)
+{
+    iso_graph *g = &llama->plan.graph;
+    if (p.weight->a) {
+        iso_tensor *share = widen(llama, iso_linear(g, x, weight_of(llama, p.weight->a), NULL), p.weight);
+        sum = sum ? iso_add(g, sum, share) : share;
+    }
     iso_tensor *weight = weight_of(llama, p.weight);
-    return iso_linear(&llama->plan.graph, x, weight, values_of(llama, p.bias));
+    iso_tensor *y = iso_linear(g, x, weight, values_of(llama, p.bias));
+    return sum ? iso_add(g, sum, y) : y;
+}
+
+static iso_tensor *embed(iso_llama *llama)
+{
+    iso_graph *g = &llama->plan.graph;
+    const iso_parameter *p = llama->model->embedding;
+    iso_tensor *x = iso_embedding(g, values_of(llama, p), llama->ids, llama->id_index);
+    if (!p->a)
+        return x;
+    return iso_add(g, x,
+                   widen(llama, iso_embedding(g, values_of(llama, p->a), llama->ids, llama->id_index), p));
 }
 
 static iso_tensor *normalize(iso_llama *llama, iso_tensor *x, const iso_parameter *weight)
@@ -66,20 +93,20 @@ static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
     const iso_model_config *c = &llama->model->config;
     const iso_layer *layer = &llama->model->layers[n];
     const iso_heads heads = {c->heads, c->kv_heads, c->head_size, c->window[n]};
-    iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv);
+    iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv, NULL);
     if (layer->head_norm)
         qkv = iso_head_norm(g, qkv, heads, values_of(llama, layer->head_norm), (float)c->norm_eps);
     qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
     iso_tensor *o = iso_attention(g, qkv, heads, llama->runs, llama->pages, cache_of(llama, n));
-    return iso_add(g, x, project(llama, o, layer->out));
+    return project(llama, o, layer->out, x);
 }
 
 static iso_tensor *feed_forward(iso_llama *llama, int n, iso_tensor *x)
 {
     iso_graph *g = &llama->plan.graph;
     const iso_layer *layer = &llama->model->layers[n];
-    iso_tensor *gate_up = project(llama, normalize(llama, x, layer->ffn_norm), layer->gate_up);
-    return iso_add(g, x, project(llama, iso_swiglu(g, gate_up, llama->model->config.ffn_width), layer->down));
+    iso_tensor *gate_up = project(llama, normalize(llama, x, layer->ffn_norm), layer->gate_up, NULL);
+    return project(llama, iso_swiglu(g, gate_up, llama->model->config.ffn_width), layer->down, x);
 }
 
 static void add_inputs(iso_llama *llama)
@@ -96,7 +123,7 @@ static void add_inputs(iso_llama *llama)
         iso_external(g, "rope", ISO_F32, s->positions, llama->model->config.head_size, &s->rope->data);
     if (s->caches)
         llama->pages = iso_input(g, ISO_I32, NULL, s->page_table_size, 1);
-    if (s->differentiated && llama->model->embedding->trained)
+    if (s->differentiated && (llama->model->embedding->trained || llama->model->embedding->a))
         llama->id_index = iso_input(g, ISO_I32, NULL, llama->model->config.vocab + 1 + s->rows, 1);
 }
 
@@ -110,7 +137,7 @@ iso_tensor *iso_llama_body(iso_llama *llama, const iso_model *model, iso_llama_s
     }
     llama->packs = llama->values + model->parameter_count;
     add_inputs(llama);
-    iso_tensor *x = iso_embedding(g, values_of(llama, model->embedding), llama->ids, llama->id_index);
+    iso_tensor *x = embed(llama);
     g->remakes = shape.recompute;
     for (int n = 0; n < model->config.layers; n++) {
         x = feed_forward(llama, n, attend(llama, n, x));
@@ -124,7 +151,7 @@ iso_tensor *iso_llama_head(iso_llama *llama, iso_tensor *hidden, iso_tensor *pic
 {
     iso_graph *g = &llama->plan.graph;
     return g->status ? &g->dummy
-                     : project(llama, iso_pick(g, hidden, picks), (iso_projection){llama->model->head});
+                     : project(llama, iso_pick(g, hidden, picks), (iso_projection){llama->model->head}, NULL);
 }
 
 void iso_llama_free(iso_llama *llama)

@@ -10,12 +10,13 @@ enum { PIECE = 1 << 18 }; /* values that pass through the host at a time */
 
 iso_status iso_model_thaw(iso_model *model)
 {
-    for (int i = 0; i < model->parameter_count; i++) {
-        if (model->loaded && !model->parameters[i].trained)
+    ISO_TRY(iso_check_trainable(model));
+    for (iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++) {
+        if (model->loaded && p->learns && !p->trained)
             return iso_fail(
                 ISO_INVALID,
                 "this model's weights are loaded for inference; open the trainer before any engine");
-        model->parameters[i].trained = true;
+        p->trained = p->learns;
     }
     return ISO_OK;
 }
@@ -44,7 +45,8 @@ static bool is_frozen_table(const iso_model *model, const iso_parameter *p)
 
 static bool is_mapped(const iso_model *model, const iso_parameter *p)
 {
-    return is_frozen_table(model, p) && model->runtime->backend->host_memory && p->slices[0].stored;
+    return is_frozen_table(model, p) && model->runtime->backend->host_memory && p->slices[0].stored &&
+           iso_is_contiguous(p, p->slices);
 }
 
 iso_type iso_values_type(const iso_model *model, const iso_parameter *p)
@@ -70,61 +72,39 @@ size_t iso_model_missing_bytes(const iso_model *model)
     return bytes;
 }
 
-/* Nearly normal: the sum of four uniform 16-bit numbers, whose deviation is 65536 / sqrt(3). */
-static void draw_values(const iso_model *model, uint32_t stream, size_t first, size_t count, float *values)
-{
-    const float unit = (float)(model->config.initializer_range * sqrt(3.0) / 65536);
-    for (size_t at = first, end = first + count; at < end;) {
-        const iso_draw keys = iso_random(model->options.init_seed, ISO_FOR_INIT, stream, at / 1024);
-        for (const size_t stop = ISO_MIN(end, (at / 1024 + 1) * 1024); at < stop; at++) {
-            const uint32_t a = iso_hash(keys.word[0] + (uint32_t)at),
-                           b = iso_hash(keys.word[1] + (uint32_t)at);
-            values[at - first] =
-                (float)((int32_t)((a & 0xffff) + (a >> 16) + (b & 0xffff) + (b >> 16)) - 131070) * unit;
-        }
-    }
-}
-
-void iso_initial_values(const iso_model *model, const iso_parameter *p, int slice, size_t first, size_t count,
-                        float *values)
-{
-    if (p->slices[slice].stored) {
-        iso_stored_read(p->slices[slice].stored, first, count, values);
-    } else if (p->roles & (ISO_NORM | ISO_BIAS)) {
-        for (size_t i = 0; i < count; i++)
-            values[i] = p->roles == ISO_NORM;
-    } else {
-        draw_values(model, (uint32_t)(p - model->parameters) * ISO_COUNT(p->slices) + slice, first, count,
-                    values);
-    }
-}
-
 typedef struct {
     iso_model *model;
     float *piece;
     iso_buffer staging; /* holds one matrix on its way to being packed */
 } loader;
 
-/* Fills all of `to`, the padding between slices included. */
-static iso_status upload_values(const loader *l, const iso_parameter *p, iso_type type, char *to)
+static iso_status upload_zeros(const loader *l, char *to, size_t bytes)
 {
     iso_backend *backend = l->model->runtime->backend;
+    const size_t most = ISO_MIN(bytes, PIECE * sizeof(float));
+    memset(l->piece, 0, most);
+    for (size_t at = 0; at < bytes; at += most)
+        ISO_TRY(backend->upload(backend, to + at, l->piece, ISO_MIN(most, bytes - at)));
+    return ISO_OK;
+}
+
+/* Fills all of `to`, what lies between slices included. */
+static iso_status upload_values(const loader *l, const iso_parameter *p, iso_type type, char *to)
+{
     const size_t unit = iso_value_bytes(type);
+    if (!iso_is_covered(p))
+        ISO_TRY(upload_zeros(l, to, (size_t)p->rows * p->cols * unit));
     for (int s = 0; s < p->slice_count; s++) {
         const iso_slice *slice = &p->slices[s];
         const size_t count = iso_slice_count(slice);
-        const size_t room =
-            (s + 1 < p->slice_count ? slice[1].offset : (size_t)p->rows * p->cols) - slice->offset;
-        for (size_t at = 0, n; at < room; at += n) {
-            n = ISO_MIN(PIECE, (at < count ? count : room) - at);
+        for (size_t at = 0; at < count; at += PIECE) {
+            const size_t n = ISO_MIN(PIECE, count - at);
             const void *from = l->piece;
-            if (at >= count)
-                memset(l->piece, 0, n * unit);
-            else if (slice->stored && iso_stored_size(slice->stored->type) == unit)
+            if (slice->stored && iso_stored_size(slice->stored->type) == unit)
                 from = (const char *)slice->stored->data + at * unit;
             else
                 iso_initial_values(l->model, p, s, at, n, l->piece);
-            ISO_TRY(backend->upload(backend, to + (slice->offset + at) * unit, from, n * unit));
+            ISO_TRY(iso_upload_slice(l->model, &(iso_shadow){p, to, type}, s, at, n, from));
         }
         if (slice->stored)
             iso_stored_release(slice->stored, 0, count);

@@ -7,12 +7,15 @@
 
 #include "arith/control.h"
 
-enum { PARAMETERS_PER_LAYER = 16 };
+/* Norms, then weights, each with a bias or a pair of factors or both. */
+enum { PARAMETERS_PER_LAYER = 3 + 4 * 4, OTHER_PARAMETERS = 1 + 2 * 3 };
 
-static iso_parameter *declare(iso_model *model, int roles, int rows, int cols)
+iso_parameter *iso_declare(iso_model *model, int roles, int rows, int cols)
 {
     iso_parameter *p = &model->parameters[model->parameter_count++];
     *p = (iso_parameter){roles, rows, cols};
+    for (size_t s = 0; s < ISO_COUNT(p->slices); s++)
+        p->slices[s].stream = (uint32_t)((p - model->parameters) * ISO_COUNT(p->slices) + s);
     return p;
 }
 
@@ -22,7 +25,10 @@ __attribute__((format(printf, 4, 5))) static void name_slice(iso_parameter *p, i
 {
     const bool vector = p->roles & (ISO_NORM | ISO_BIAS);
     iso_slice *slice = &p->slices[p->slice_count++];
-    *slice = (iso_slice){"", (size_t)first * (vector ? 1 : p->cols), vector ? 1 : 2, {count, p->cols}};
+    *slice = (iso_slice){.offset = (size_t)first * (vector ? 1 : p->cols),
+                         .rank = vector ? 1 : 2,
+                         .shape = {count, p->cols},
+                         .stream = slice->stream};
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(slice->name, sizeof slice->name, format, arguments);
@@ -31,7 +37,7 @@ __attribute__((format(printf, 4, 5))) static void name_slice(iso_parameter *p, i
 
 static iso_parameter *declare_norm(iso_model *model, int layer, const char *name)
 {
-    iso_parameter *p = declare(model, ISO_NORM, 1, model->config.width);
+    iso_parameter *p = iso_declare(model, ISO_NORM, 1, model->config.width);
     name_slice(p, 0, p->cols, "model.layers.%d.%s.weight", layer, name);
     return p;
 }
@@ -47,8 +53,8 @@ static iso_projection declare_projection(iso_model *model, int layer, int cols, 
     int rows = 0;
     for (int i = 0; i < count; i++)
         rows += parts[i].rows + parts[i].padding;
-    iso_projection p = {declare(model, ISO_MULTIPLIED, rows, cols)};
-    p.bias = bias ? declare(model, ISO_BIAS, 1, rows) : NULL;
+    iso_projection p = {iso_declare(model, ISO_MULTIPLIED, rows, cols)};
+    p.bias = bias ? iso_declare(model, ISO_BIAS, 1, rows) : NULL;
     for (int i = 0, first = 0; i < count; first += parts[i].rows + parts[i].padding, i++) {
         name_slice(p.weight, first, parts[i].rows, "model.layers.%d.%s.weight", layer, parts[i].name);
         if (bias)
@@ -69,7 +75,7 @@ static void declare_layer(iso_model *model, int n)
     layer->attention_norm = declare_norm(model, n, "input_layernorm");
     layer->qkv = declare_projection(model, n, c->width, c->qkv_bias, 3, qkv);
     if (c->qk_norm) {
-        iso_parameter *p = layer->head_norm = declare(model, ISO_NORM, 1, 2 * c->head_size);
+        iso_parameter *p = layer->head_norm = iso_declare(model, ISO_NORM, 1, 2 * c->head_size);
         name_slice(p, 0, c->head_size, "model.layers.%d.self_attn.q_norm.weight", n);
         name_slice(p, c->head_size, c->head_size, "model.layers.%d.self_attn.k_norm.weight", n);
     }
@@ -83,19 +89,20 @@ static void declare_layer(iso_model *model, int n)
 static iso_status declare_parameters(iso_model *model)
 {
     const iso_model_config *c = &model->config;
-    model->parameters = calloc(3 + PARAMETERS_PER_LAYER * c->layers, sizeof *model->parameters);
+    model->parameters =
+        calloc(OTHER_PARAMETERS + PARAMETERS_PER_LAYER * c->layers, sizeof *model->parameters);
     model->layers = calloc(c->layers, sizeof *model->layers);
     if (!model->parameters || !model->layers)
         return iso_no_memory();
     model->head = model->embedding =
-        declare(model, ISO_LOOKED_UP | (c->tied ? ISO_MULTIPLIED : 0), c->vocab, c->width);
+        iso_declare(model, ISO_LOOKED_UP | (c->tied ? ISO_MULTIPLIED : 0), c->vocab, c->width);
     name_slice(model->embedding, 0, c->vocab, "model.embed_tokens.weight");
     for (int n = 0; n < c->layers; n++)
         declare_layer(model, n);
-    model->final_norm = declare(model, ISO_NORM, 1, c->width);
+    model->final_norm = iso_declare(model, ISO_NORM, 1, c->width);
     name_slice(model->final_norm, 0, c->width, "model.norm.weight");
     if (!c->tied) {
-        model->head = declare(model, ISO_MULTIPLIED, c->vocab, c->width);
+        model->head = iso_declare(model, ISO_MULTIPLIED, c->vocab, c->width);
         name_slice(model->head, 0, c->vocab, "lm_head.weight");
     }
     return ISO_OK;
@@ -121,6 +128,15 @@ static iso_status check_unused(const iso_model *model, const iso_stored_tensor *
     return ISO_OK;
 }
 
+bool iso_model_uses(const iso_model *model, const iso_stored_tensor *t)
+{
+    for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
+        for (int s = 0; s < p->slice_count; s++)
+            if (p->slices[s].stored == t)
+                return true;
+    return false;
+}
+
 static iso_status match_file(iso_model *model)
 {
     if (!iso_has_weights(model->folder))
@@ -134,12 +150,7 @@ static iso_status match_file(iso_model *model)
             ISO_TRY(iso_safetensors_require(model->file, s->name, s->rank, s->shape, &s->stored));
     for (size_t i = 0; i < count; i++) {
         const iso_stored_tensor *t = iso_safetensors_at(model->file, i);
-        bool used = false;
-        for (const iso_parameter *p = model->parameters;
-             !used && p < model->parameters + model->parameter_count; p++)
-            for (int s = 0; s < p->slice_count; s++)
-                used |= p->slices[s].stored == t;
-        if (!used)
+        if (!iso_model_uses(model, t))
             ISO_TRY(check_unused(model, t));
     }
     return ISO_OK;
@@ -151,7 +162,13 @@ static iso_status read_model(iso_model *model, const char *folder)
         return iso_no_memory();
     ISO_TRY(iso_config_read(folder, &model->config));
     ISO_TRY(declare_parameters(model));
-    return model->options.init ? ISO_OK : match_file(model);
+    if (!model->options.init)
+        ISO_TRY(match_file(model));
+    if (model->options.adapter || model->options.lora.rank > 0)
+        return iso_attach_adapter(model);
+    for (int i = 0; i < model->parameter_count; i++)
+        model->parameters[i].learns = true;
+    return ISO_OK;
 }
 
 iso_status iso_model_open(iso_runtime *runtime, const char *folder, const iso_model_options *options,
@@ -179,6 +196,9 @@ void iso_model_close(iso_model *model)
         iso_buffer_free(model->runtime, &model->parameters[i].pack);
     }
     iso_safetensors_close(model->file);
+    iso_safetensors_close(model->adapter_file);
+    json_decref(model->adapter.json);
+    free(model->adapter_folder);
     free(model->parameters);
     free(model->layers);
     free(model->folder);
@@ -190,7 +210,10 @@ iso_model_info iso_model_describe(const iso_model *model)
     const iso_model_config *c = &model->config;
     iso_model_info info = {c->vocab, c->max_positions, 0, c->eos, c->eos_count};
     for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
-        for (int s = 0; s < p->slice_count; s++)
-            info.parameters += (int64_t)iso_slice_count(&p->slices[s]);
+        for (int s = 0; s < p->slice_count; s++) {
+            const int64_t count = (int64_t)iso_slice_count(&p->slices[s]);
+            info.parameters += iso_is_in_base(model, p) ? count : 0;
+            info.adapter_parameters += model->adapter.rank && p->learns ? count : 0;
+        }
     return info;
 }

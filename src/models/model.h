@@ -2,6 +2,7 @@
 #ifndef ISO_MODELS_MODEL_H
 #define ISO_MODELS_MODEL_H
 
+#include "formats/adapter.h"
 #include "formats/config.h"
 #include "graph/graph.h"
 #include "runtime/runtime.h"
@@ -9,20 +10,32 @@
 /* One tensor of the file. Projections that share an input are slices of one parameter. */
 typedef struct {
     char name[96];
-    size_t offset; /* in values */
+    char adapter_name[112]; /* in the adapter's file; empty if it is no part of that */
+    size_t offset;          /* of its first value */
     int rank;
     int64_t shape[2];
     const iso_stored_tensor *stored; /* NULL if it starts from the seed */
+    uint32_t stream;                 /* of the seed's random numbers */
+    bool transposed;                 /* its rows are the parameter's columns */
+    bool targeted, saved_whole;      /* the adapter gives it factors, or trains all of it */
 } iso_slice;
 
-enum { ISO_MULTIPLIED = 1, ISO_LOOKED_UP = 2, ISO_NORM = 4, ISO_BIAS = 8 };
+enum {
+    ISO_MULTIPLIED = 1,
+    ISO_LOOKED_UP = 2,
+    ISO_NORM = 4,
+    ISO_BIAS = 8,
+    ISO_FACTOR_A = 16,
+    ISO_FACTOR_B = 32
+};
 
-typedef struct {
+typedef struct iso_parameter {
     int roles;
     int rows, cols; /* a vector is one row; what no slice covers is zero, and stays so */
     iso_slice slices[3];
     int slice_count;
-    bool trained;
+    struct iso_parameter *a, *b; /* the adapter's factors, or NULL */
+    bool learns, trained;        /* training would change it; a trainer has been opened, and does */
     /* A trained parameter is held in f32. A frozen matrix is held as its pack alone, and a frozen table in
      * the file's type: in the mapped file itself, if the device can read that. */
     iso_buffer values, pack;
@@ -49,6 +62,10 @@ struct iso_model {
     iso_parameter *embedding, *final_norm, *head;
     iso_layer *layers;
     bool loaded;
+
+    iso_adapter_config adapter; /* its rank is 0 if there is none */
+    char *adapter_folder;       /* NULL, like the file, if the adapter is new */
+    iso_safetensors *adapter_file;
 };
 
 static inline size_t iso_slice_count(const iso_slice *slice)
@@ -56,6 +73,26 @@ static inline size_t iso_slice_count(const iso_slice *slice)
     return (size_t)slice->shape[0] * (slice->rank == 2 ? slice->shape[1] : 1);
 }
 
+/* Not a factor, nor the head that an adapter unties from the embedding. */
+static inline bool iso_is_in_base(const iso_model *model, const iso_parameter *p)
+{
+    return !(p->roles & (ISO_FACTOR_A | ISO_FACTOR_B)) &&
+           (p == model->embedding || p != model->head || !model->config.tied);
+}
+
+/* Whether the slices leave no value of the parameter out. */
+bool iso_is_covered(const iso_parameter *p);
+bool iso_is_contiguous(const iso_parameter *p, const iso_slice *slice);
+/* Where value number `index` of a matrix's slice lies in the parameter. */
+size_t iso_slice_place(const iso_parameter *p, const iso_slice *slice, size_t index);
+
+/* For opening: adds a parameter, finds whether any holds a file's tensor, and adds the options' adapter. */
+iso_parameter *iso_declare(iso_model *model, int roles, int rows, int cols);
+bool iso_model_uses(const iso_model *model, const iso_stored_tensor *t);
+iso_status iso_attach_adapter(iso_model *model);
+
+/* Fails if the adapter can be run but not trained. */
+iso_status iso_check_trainable(const iso_model *model);
 /* Marks what training changes. Fails if the weights are already loaded as frozen. */
 iso_status iso_model_thaw(iso_model *model);
 
@@ -78,6 +115,18 @@ typedef struct {
     iso_type type;
 } iso_shadow;
 
+static inline iso_shadow iso_current_values(const iso_parameter *p)
+{
+    return (iso_shadow){p, p->trained ? p->values.data : NULL, ISO_F32};
+}
+
+/* Values `first` to `first + count` of a slice, in the file's order and the shadow's type. */
+iso_status iso_upload_slice(const iso_model *model, const iso_shadow *shadow, int slice, size_t first,
+                            size_t count, const void *from);
+iso_status iso_download_slice(const iso_model *model, const iso_shadow *shadow, int slice, size_t first,
+                              size_t count, void *to);
+
+/* With an adapter, these go by the names in its file. */
 iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
                              iso_stored_type type, const char *path, char sha256[65]);
 iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, int count, const char *path);

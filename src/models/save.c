@@ -1,81 +1,110 @@
 /* Weights, moments and gradients as safetensors files, under the names that transformers uses. */
+#include <dirent.h>
 #include <stdlib.h>
 
 #include "arith/control.h"
 #include "graph/view.h"
-#include "models/model.h"
+#include "models/delta.h"
 
 enum { PIECE = 1 << 18 };
 
 typedef struct {
+    const iso_model *model;
+    iso_stored_type type;
+    bool merges; /* adds the adapter into the base's tensors */
+    iso_safetensors_writer *writer;
     float wide[PIECE];
     uint16_t narrow[PIECE];
-} piece;
+} output;
 
-static iso_status write_slice(const iso_model *model, const iso_shadow *shadow, int s, iso_stored_type type,
-                              piece *buffer, iso_safetensors_writer *writer)
+/* Empty for a slice that the file leaves out. */
+static const char *name_in_file(const iso_model *model, const iso_slice *slice, bool merges)
 {
-    iso_backend *backend = model->runtime->backend;
+    return model->adapter.rank && !merges ? slice->adapter_name : slice->name;
+}
+
+static iso_status write_values(output *o, const iso_shadow *shadow, int s, const iso_delta *delta)
+{
     const iso_slice *slice = &shadow->parameter->slices[s];
-    const size_t count = iso_slice_count(slice), unit = iso_value_bytes(shadow->type);
-    const bool wide = !shadow->data || shadow->type == ISO_F32;
+    const size_t count = iso_slice_count(slice);
+    const bool wide = shadow->type == ISO_F32;
     for (size_t at = 0; at < count; at += PIECE) {
         const size_t n = ISO_MIN(PIECE, count - at);
-        if (shadow->data)
-            ISO_TRY(backend->download(backend, wide ? (void *)buffer->wide : buffer->narrow,
-                                      (char *)shadow->data + (slice->offset + at) * unit, n * unit));
-        else
-            iso_initial_values(model, shadow->parameter, s, at, n, buffer->wide);
-        for (size_t i = 0; wide && type == ISO_STORED_BF16 && i < n; i++)
-            buffer->narrow[i] = iso_to_bf16(buffer->wide[i]);
-        ISO_TRY(iso_safetensors_append(writer, type == ISO_STORED_F32 ? (void *)buffer->wide : buffer->narrow,
-                                       n * iso_stored_size(type)));
+        ISO_TRY(iso_download_slice(o->model, shadow, s, at, n, wide ? (void *)o->wide : o->narrow));
+        iso_delta_add(delta, at, n, o->wide);
+        for (size_t i = 0; wide && o->type == ISO_STORED_BF16 && i < n; i++)
+            o->narrow[i] = iso_to_bf16(o->wide[i]);
+        ISO_TRY(iso_safetensors_append(o->writer, o->type == ISO_STORED_F32 ? (void *)o->wide : o->narrow,
+                                       n * iso_stored_size(o->type)));
     }
+    if (!shadow->data && slice->stored)
+        iso_stored_release(slice->stored, 0, count);
     return ISO_OK;
+}
+
+static iso_status write_slice(output *o, const iso_shadow *shadow, int s)
+{
+    iso_delta delta = {0};
+    iso_status status = o->merges ? iso_delta_open(o->model, shadow->parameter, s, &delta) : ISO_OK;
+    if (!status && *name_in_file(o->model, &shadow->parameter->slices[s], o->merges))
+        status = write_values(o, shadow, s, &delta);
+    iso_delta_close(&delta);
+    return status;
+}
+
+static iso_status write_file(const iso_model *model, const iso_shadow *shadows, int count,
+                             iso_stored_type type, bool merges, const char *path, char sha256[65])
+{
+    iso_stored_tensor *tensors = calloc(count * ISO_COUNT(shadows->parameter->slices) + 1, sizeof *tensors);
+    output *o = calloc(1, sizeof *o);
+    if (!tensors || !o) {
+        free(tensors);
+        free(o);
+        return iso_no_memory();
+    }
+    o->model = model, o->type = type, o->merges = merges;
+    size_t listed = 0;
+    for (int i = 0; i < count; i++)
+        for (int s = 0; s < shadows[i].parameter->slice_count; s++) {
+            const iso_slice *slice = &shadows[i].parameter->slices[s];
+            const char *name = name_in_file(model, slice, merges);
+            if (*name)
+                tensors[listed++] =
+                    (iso_stored_tensor){name, type, slice->rank, {slice->shape[0], slice->shape[1]}};
+        }
+    iso_status status = iso_safetensors_create(path, tensors, listed, NULL, &o->writer);
+    for (int i = 0; !status && i < count; i++)
+        for (int s = 0; !status && s < shadows[i].parameter->slice_count; s++)
+            status = write_slice(o, &shadows[i], s);
+    if (status)
+        iso_safetensors_discard(o->writer);
+    else
+        status = iso_safetensors_finish(o->writer, sha256);
+    free(tensors);
+    free(o);
+    return status;
 }
 
 iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
                              iso_stored_type type, const char *path, char sha256[65])
 {
-    iso_stored_tensor *tensors = calloc(count * ISO_COUNT(shadows->parameter->slices), sizeof *tensors);
-    piece *buffer = malloc(sizeof *buffer);
-    size_t listed = 0;
-    for (int i = 0; tensors && i < count; i++)
-        for (int s = 0; s < shadows[i].parameter->slice_count; s++) {
-            const iso_slice *slice = &shadows[i].parameter->slices[s];
-            tensors[listed++] =
-                (iso_stored_tensor){slice->name, type, slice->rank, {slice->shape[0], slice->shape[1]}};
-        }
-    iso_safetensors_writer *writer = NULL;
-    iso_status status =
-        tensors && buffer ? iso_safetensors_create(path, tensors, listed, NULL, &writer) : iso_no_memory();
-    for (int i = 0; !status && i < count; i++)
-        for (int s = 0; !status && s < shadows[i].parameter->slice_count; s++)
-            status = write_slice(model, &shadows[i], s, type, buffer, writer);
-    if (status)
-        iso_safetensors_discard(writer);
-    else
-        status = iso_safetensors_finish(writer, sha256);
-    free(tensors);
-    free(buffer);
-    return status;
+    return write_file(model, shadows, count, type, false, path, sha256);
 }
 
 /* Checks a slice's tensor, and with `upload` takes its values. */
 static iso_status read_slice(const iso_model *model, const iso_safetensors *file, const iso_shadow *shadow,
-                             const iso_slice *slice, bool upload)
+                             int s, bool upload)
 {
+    const iso_slice *slice = &shadow->parameter->slices[s];
     const iso_stored_type type = shadow->type == ISO_F32 ? ISO_STORED_F32 : ISO_STORED_BF16;
     const iso_stored_tensor *t;
-    ISO_TRY(iso_safetensors_require(file, slice->name, slice->rank, slice->shape, &t));
+    ISO_TRY(iso_safetensors_require(file, name_in_file(model, slice, false), slice->rank, slice->shape, &t));
     if (t->type != type)
         return iso_fail(ISO_INVALID, "%s: tensor \"%s\" is %s, but this run holds it as %s", t->path, t->name,
                         t->type_name, iso_stored_name(type));
     if (!upload)
         return ISO_OK;
-    iso_backend *backend = model->runtime->backend;
-    ISO_TRY(backend->upload(backend, (char *)shadow->data + slice->offset * iso_stored_size(type), t->data,
-                            t->size));
+    ISO_TRY(iso_upload_slice(model, shadow, s, 0, t->count, t->data));
     iso_stored_release(t, 0, t->count);
     return ISO_OK;
 }
@@ -88,25 +117,84 @@ iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, i
     for (int upload = 0; upload <= 1; upload++)
         for (int i = 0; !status && i < count; i++)
             for (int s = 0; !status && s < shadows[i].parameter->slice_count; s++)
-                status = read_slice(model, file, &shadows[i], &shadows[i].parameter->slices[s], upload);
+                status = read_slice(model, file, &shadows[i], s, upload);
     iso_safetensors_close(file);
     return status;
 }
 
-iso_status iso_model_save(iso_model *model, const char *folder, iso_save_dtype dtype, char sha256[65])
+static iso_stored_type stored_type(iso_save_dtype dtype)
+{
+    return dtype == ISO_SAVE_BF16 ? ISO_STORED_BF16 : ISO_STORED_F32;
+}
+
+/* An adapter that changes the embedding or the head leaves two matrices where the base has one. */
+static bool stays_tied(const iso_model *model)
+{
+    return model->config.tied && !model->embedding->a && !model->head->a &&
+           !*model->embedding->slices->adapter_name && !*model->head->slices->adapter_name;
+}
+
+static iso_status write_weights(const iso_model *model, const char *folder, iso_save_dtype dtype, bool merges,
+                                char sha256[65])
 {
     ISO_DEFAULT_FLOATS;
-    const iso_stored_type type = dtype == ISO_SAVE_BF16 ? ISO_STORED_BF16 : ISO_STORED_F32;
     char path[PATH_MAX];
-    ISO_TRY(iso_path_join(path, folder, ISO_WEIGHTS_FILE));
+    ISO_TRY(
+        iso_path_join(path, folder, model->adapter.rank && !merges ? ISO_ADAPTER_WEIGHTS : ISO_WEIGHTS_FILE));
     iso_shadow *shadows = calloc(model->parameter_count, sizeof *shadows);
     if (!shadows)
         return iso_no_memory();
-    for (int i = 0; i < model->parameter_count; i++) {
-        const iso_parameter *p = &model->parameters[i];
-        shadows[i] = (iso_shadow){p, p->trained ? p->values.data : NULL, ISO_F32};
-    }
-    const iso_status status = iso_write_shadows(model, shadows, model->parameter_count, type, path, sha256);
+    int count = 0;
+    for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
+        if (!merges || iso_is_in_base(model, p) || (p == model->head && !stays_tied(model)))
+            shadows[count++] = iso_current_values(p);
+    const iso_status status = write_file(model, shadows, count, stored_type(dtype), merges, path, sha256);
     free(shadows);
-    return status ? status : iso_copy_side_files(model->folder, folder, type, model->config.tied);
+    return status;
+}
+
+/* The adapter's tokenizer, if it has one, takes the place of the base's. How to generate stays the base's. */
+static iso_status copy_text_files(const iso_model *model, const char *folder)
+{
+    char from[PATH_MAX], to[PATH_MAX];
+    ISO_TRY(iso_copy_tokenizer_files(iso_text_folder(model->folder, model->adapter_folder), folder));
+    ISO_TRY(iso_path_join(from, model->folder, "generation_config.json"));
+    ISO_TRY(iso_path_join(to, folder, "generation_config.json"));
+    return iso_is_file(from) ? iso_copy_file(from, to) : iso_remove_file(to);
+}
+
+iso_status iso_model_save(iso_model *model, const char *folder, iso_save_dtype dtype, char sha256[65])
+{
+    ISO_TRY(write_weights(model, folder, dtype, false, sha256));
+    if (!model->adapter.rank)
+        return iso_copy_side_files(model->folder, folder, stored_type(dtype), model->config.tied);
+    char path[PATH_MAX];
+    ISO_TRY(iso_path_join(path, folder, ISO_ADAPTER_CONFIG));
+    ISO_TRY(iso_json_save(path, model->adapter.json));
+    return copy_text_files(model, folder);
+}
+
+static iso_status make_empty_folder(const char *folder)
+{
+    ISO_TRY(iso_make_folders(folder));
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return iso_system_failure("list", folder);
+    bool empty = true;
+    for (const struct dirent *entry; empty && (entry = readdir(listing));)
+        empty = !strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..");
+    closedir(listing);
+    return empty ? ISO_OK
+                 : iso_fail(ISO_INVALID,
+                            "%s is not empty, and merging replaces no file; choose another --out", folder);
+}
+
+iso_status iso_model_merge(iso_model *model, const char *folder, iso_save_dtype dtype, char sha256[65])
+{
+    if (!model->adapter.rank)
+        return iso_fail(ISO_INVALID, "%s has no adapter to merge; name one with --adapter", model->folder);
+    ISO_TRY(make_empty_folder(folder));
+    ISO_TRY(write_weights(model, folder, dtype, true, sha256));
+    ISO_TRY(iso_copy_side_files(model->folder, folder, stored_type(dtype), stays_tied(model)));
+    return copy_text_files(model, folder);
 }

@@ -98,6 +98,7 @@ int iso_record_differences(const json_t *a, const json_t *b, const char *separat
               json_integer_value(json_object_get(b, "arithmetic_version")));
     const json_t *inputs_a = json_object_get(a, "inputs"), *inputs_b = json_object_get(b, "inputs");
     compare_files(&list, inputs_a, inputs_b, "model");
+    compare_files(&list, inputs_a, inputs_b, "adapter");
     bool unexplained = compare_data(&list, inputs_a, inputs_b, "data");
     unexplained |= compare_data(&list, inputs_a, inputs_b, "eval_data");
     if (unexplained) {

@@ -24,6 +24,8 @@ enum { MOST_DOCUMENTS = 1 << 20, MOST_TOKENS = 1 << 20 };
 const iso_field iso_fields[] = {
     {TEXT(model_name), {"model", ISO_ROLE_INPUT, "MODEL", NULL,
         "a folder, or a hub name such as HuggingFaceTB/SmolLM2-135M", {"model-name-or-path"}}},
+    {TEXT(adapter_name), {"adapter", ISO_ROLE_INPUT, "ADAPTER", NULL,
+        "a LoRA adapter to go on training: a folder or a hub name"}},
     {TEXT(data.path), {"data", ISO_ROLE_INPUT, "PATH", NULL,
         "a file, or a folder with train and valid files", {"dataset-name"}}},
     {TEXT(eval_data), {"eval-data", ISO_ROLE_INPUT, "PATH", NULL,
@@ -70,6 +72,19 @@ const iso_field iso_fields[] = {
     {INT(trainer.groups, 1, 64), {"groups", ISO_ROLE_RECIPE, "N", "8",
         "the most partial sums in a step's gradient"}},
     {CHOICE(save_dtype), {"save-dtype", ISO_ROLE_RECIPE, "f32|bf16", "f32", "the type of the final weights"}},
+
+    {INT(model.lora.rank, 1, ISO_MAX_LORA_RANK), {"lora-rank", ISO_ROLE_RECIPE, "N", NULL,
+        "train a new LoRA adapter of this rank, and leave the model as it is", {"lora-r"}}},
+    {REAL(model.lora.alpha, 1e-9, 1e9), {"lora-alpha", ISO_ROLE_RECIPE, "X", NULL,
+        "the adapter's scale is alpha / rank (default: twice the rank)"}},
+    {FLAG(model.lora.rslora), {"use-rslora", ISO_ROLE_RECIPE, NULL, NULL,
+        "make that scale alpha / sqrt(rank)", {"rslora"}}},
+    {TEXT(model.lora.targets), {"lora-target-modules", ISO_ROLE_RECIPE, "NAMES", NULL,
+        "what to adapt, such as q_proj,v_proj,lm_head (default all-linear)", {"target-modules"}}},
+    {TEXT(model.lora.modules_to_save), {"lora-modules-to-save", ISO_ROLE_RECIPE, "NAMES", NULL,
+        "what to train whole beside the adapter, such as embed_tokens,lm_head", {"modules-to-save"}}},
+    {REAL(lora_dropout, 0, 1), {"lora-dropout", ISO_ROLE_RECIPE, "0", NULL,
+        "only 0 is implemented; it overrides the dropout that an --adapter asks for"}},
 
     {REAL(eval_split, 0, INT_MAX), {"eval-split", ISO_ROLE_RECIPE, "X", NULL,
         "hold out this many examples, or this share if below 1", {"test-size"}}, "eval-data"},

@@ -134,10 +134,11 @@ iso_status iso_folder_check_inputs(const char *folder, const iso_job *job)
         if (field->info.role != ISO_ROLE_INPUT)
             continue;
         const char *input = *(const char *const *)((const char *)&job->recipe + field->offset);
-        if (input == job->recipe.model_name && realpath(input, model) && !strcmp(model, out))
+        if (input && (input == job->recipe.model_name || input == job->recipe.adapter_name) &&
+            realpath(input, model) && !strcmp(model, out))
             return iso_fail(ISO_INVALID,
-                            "%s is the input model, which a run never replaces; choose another --out",
-                            folder);
+                            "%s is the input %s, which a run never replaces; choose another --out", folder,
+                            field->info.name);
         ISO_TRY(check_input(out, input));
         /* A folder elsewhere may be made of links to the files here. */
         if (input && iso_is_folder(input) && realpath(input, model) && strcmp(model, out) != 0)

@@ -11,9 +11,29 @@
 #include "backends/host.h"
 #include "base/array.h"
 #include "base/error.h"
+#include "formats/adapter.h"
 #include "formats/safetensors.h"
 #include "run/schedule.h"
 #include "runtime/runtime.h"
+
+/* A new adapter's defaults go into the record, so that they hold whatever a later version prefers. */
+static iso_status settle_lora(iso_recipe *recipe)
+{
+    iso_lora_options *lora = &recipe->model.lora;
+    if (recipe->lora_dropout > 0)
+        return iso_fail(ISO_UNSUPPORTED, "--lora-dropout above 0 is not implemented; leave it out");
+    lora->without_dropout = recipe->lora_dropout == 0;
+    const char *stray = lora->alpha != ISO_UNSET ? "lora-alpha"
+                        : lora->rslora           ? "use-rslora"
+                        : lora->targets          ? "lora-target-modules"
+                        : lora->modules_to_save  ? "lora-modules-to-save"
+                                                 : NULL;
+    if (lora->rank != ISO_UNSET)
+        *lora = iso_lora_defaults(*lora);
+    else if (stray)
+        return iso_fail(ISO_INVALID, "--%s describes a new adapter, which needs --lora-rank", stray);
+    return ISO_OK;
+}
 
 iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_run_callbacks *callbacks)
 {
@@ -30,7 +50,7 @@ iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_ru
                         batch_size);
     recipe->trainer.batch_size = (int)batch_size;
     recipe->model.init_seed = recipe->trainer.seed;
-    return ISO_OK;
+    return settle_lora(recipe);
 }
 
 void iso_job_close(iso_job *job)
@@ -47,13 +67,18 @@ void iso_job_close(iso_job *job)
 
 static iso_status open_model(iso_job *job, iso_runtime *runtime)
 {
-    const iso_recipe *recipe = &job->recipe;
+    iso_recipe *recipe = &job->recipe;
+    iso_model_source *source = &job->source;
     const iso_hub_options hub = {recipe->model.init, job->callbacks.download, job->callbacks.context};
-    ISO_TRY(iso_hub_resolve(recipe->model_name, &hub, &job->location));
-    ISO_TRY(iso_model_open(runtime, job->location.folder, &recipe->model, &job->model));
-    if (iso_folder_has(job->location.folder, "tokenizer.json"))
-        ISO_TRY(iso_tokenizer_open(job->location.folder, &job->tokenizer));
-    return iso_chat_open(job->location.folder, &recipe->data.chat, &job->chat);
+    ISO_TRY(iso_hub_resolve_model(recipe->model_name, recipe->adapter_name, &hub, source));
+    recipe->model_name = source->base_name;
+    recipe->adapter_name = source->adapter_name;
+    recipe->model.adapter = source->adapter_name ? source->adapter.folder : NULL;
+    recipe->model.hub_name = *source->hub_name ? source->hub_name : NULL;
+    ISO_TRY(iso_model_open(runtime, source->base.folder, &recipe->model, &job->model));
+    if (iso_folder_has(job->source.text_folder, "tokenizer.json"))
+        ISO_TRY(iso_tokenizer_open(job->source.text_folder, &job->tokenizer));
+    return iso_chat_open(job->source.text_folder, &recipe->data.chat, &job->chat);
 }
 
 static iso_status open_data(iso_job *job)
@@ -62,7 +87,7 @@ static iso_status open_data(iso_job *job)
     iso_data_options options = recipe->data;
     options.seq_len = recipe->trainer.seq_len;
     options.vocab_size = iso_model_describe(job->model).vocabulary;
-    options.model_folder = job->location.folder;
+    options.model_folder = job->source.text_folder;
     ISO_TRY(iso_data_open(&options, job->tokenizer, &job->data));
     if (recipe->eval_data)
         options.path = recipe->eval_data;
@@ -103,6 +128,7 @@ void iso_job_announce(const iso_job *job, int64_t first_step, int64_t last_step)
         .first_step = first_step,
         .last_step = last_step,
         .parameters = iso_model_describe(job->model).parameters,
+        .adapter_parameters = iso_model_describe(job->model).adapter_parameters,
         .examples = job->order.count,
         .held_out = job->held_out,
         .data = iso_data_statistics(job->data),
@@ -228,7 +254,7 @@ iso_status iso_job_save_model(iso_job *job, const char *folder, iso_save_dtype d
 {
     ISO_TRY(iso_model_save(job->model, folder, dtype, saved->sha256));
     snprintf(saved->weights_file, sizeof saved->weights_file, "%s",
-             iso_folder_has(folder, ISO_WEIGHTS_FILE) ? ISO_WEIGHTS_FILE : "adapter_model.safetensors");
+             iso_folder_has(folder, ISO_WEIGHTS_FILE) ? ISO_WEIGHTS_FILE : ISO_ADAPTER_WEIGHTS);
     ISO_TRY(check_finite(folder, saved->weights_file));
     return iso_chat_save(job->chat, folder);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     iso_recipe recipe; /* settled */
     iso_run_callbacks callbacks;
-    iso_location location;
+    iso_model_source source;
     iso_model *model;
     iso_chat *chat;
     iso_tokenizer *tokenizer;   /* NULL if the model has none */

@@ -13,11 +13,12 @@ typedef enum { ISO_SCHEDULE_LINEAR, ISO_SCHEDULE_COSINE, ISO_SCHEDULE_CONSTANT }
 enum { ISO_UNSET = -1 };
 
 typedef struct {
-    const char *model_name, *eval_data;
+    const char *model_name, *adapter_name, *eval_data;
     iso_model_options model;
     iso_data_options data;
     iso_trainer_options trainer;
     iso_save_dtype save_dtype;
+    double lora_dropout;
 
     int steps, accumulation;
     double epochs;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "formats/adapter.h"
 #include "formats/safetensors.h"
 #include "formats/template/conversation.h"
 #include "run/files.h"
@@ -81,26 +82,37 @@ static json_t *files_of(const json_t *inputs, const char *name)
     return json_object_get(json_object_get(inputs, name), "files");
 }
 
+/* Where a model or an adapter is, and the digest of the file that holds its settings. */
+static iso_status describe_location(json_t *inputs, const char *key, const char *name, const iso_location *at,
+                                    const char *settings, const char *folder)
+{
+    if (*at->commit)
+        ISO_TRY(describe(inputs, key,
+                         json_pack("{ss% ss}", "hub", name, strcspn(name, "@"), "commit", at->commit)));
+    else
+        ISO_TRY(describe_place(inputs, key, at->folder, folder));
+    ISO_TRY(describe(inputs, key, json_pack("{s{}}", "files")));
+    return iso_list_file(files_of(inputs, key), at->folder, settings);
+}
+
 static iso_status describe_model(json_t *inputs, const iso_job *job, const char *folder)
 {
     static const char *const TOKENIZER_FILES[] = {"tokenizer.json",          "tokenizer_config.json",
                                                   "special_tokens_map.json", "chat_template.jinja",
                                                   "chat_settings.json",      ISO_TOOL_TEMPLATE};
-    const iso_location *model = &job->location;
-    const char *name = job->recipe.model_name;
-    if (*model->commit)
-        ISO_TRY(describe(inputs, "model",
-                         json_pack("{ss% ss}", "hub", name, strcspn(name, "@"), "commit", model->commit)));
-    else
-        ISO_TRY(describe_place(inputs, "model", model->folder, folder));
-    ISO_TRY(describe(inputs, "model", json_pack("{s{}}", "files")));
-    ISO_TRY(iso_list_file(files_of(inputs, "model"), model->folder, "config.json"));
+    const iso_model_source *source = &job->source;
+    ISO_TRY(describe_location(inputs, "model", source->base_name, &source->base, "config.json", folder));
     if (!job->recipe.model.init)
-        ISO_TRY(list_weights(files_of(inputs, "model"), model->folder));
+        ISO_TRY(list_weights(files_of(inputs, "model"), source->base.folder));
+    if (source->adapter_name) {
+        ISO_TRY(describe_location(inputs, "adapter", source->adapter_name, &source->adapter,
+                                  ISO_ADAPTER_CONFIG, folder));
+        ISO_TRY(iso_list_file(files_of(inputs, "adapter"), source->adapter.folder, ISO_ADAPTER_WEIGHTS));
+    }
     ISO_TRY(describe(inputs, "tokenizer", json_pack("{s{}}", "files")));
     for (size_t i = 0; i < ISO_COUNT(TOKENIZER_FILES); i++)
-        if (iso_folder_has(model->folder, TOKENIZER_FILES[i]))
-            ISO_TRY(iso_list_file(files_of(inputs, "tokenizer"), model->folder, TOKENIZER_FILES[i]));
+        if (iso_folder_has(source->text_folder, TOKENIZER_FILES[i]))
+            ISO_TRY(iso_list_file(files_of(inputs, "tokenizer"), source->text_folder, TOKENIZER_FILES[i]));
     return ISO_OK;
 }
 

@@ -158,6 +158,7 @@ static iso_status train(training *run, iso_runtime *runtime, iso_train_result *r
     iso_job *job = &run->job;
     ISO_TRY(claim_folder(run));
     ISO_TRY(iso_job_read_inputs(job, runtime));
+    ISO_TRY(iso_folder_check_inputs(job->recipe.out, job)); /* an adapter may have led to its base */
     ISO_TRY(iso_record_make(job, job->recipe.out, &run->record));
     const bool resuming = run->earlier && job->recipe.resume;
     bool finished = false;

@@ -15,6 +15,9 @@ typedef struct {
     const iso_parameter *parameter;
     iso_tensor *gradient;
     iso_buffer moments[2];
+    /* Ones on the blocks of a B factor and zeros beside them, where its gradient must not count. */
+    iso_buffer own_mask;
+    const iso_buffer *mask; /* that, an equal one, or NULL if none is needed */
 } trained;
 
 struct iso_trainer {
@@ -38,13 +41,63 @@ static size_t moment_bytes(const iso_trainer *t, const iso_parameter *p, int mom
     return (size_t)p->rows * p->cols * iso_value_bytes(moment_type(t, moment));
 }
 
+static size_t mask_bytes(const trained *entry)
+{
+    return entry->mask == &entry->own_mask ? sizeof(float) * entry->parameter->rows * entry->parameter->cols
+                                           : 0;
+}
+
+static bool have_same_blocks(const iso_parameter *p, const iso_parameter *q)
+{
+    bool same = p->rows == q->rows && p->cols == q->cols && p->slice_count == q->slice_count;
+    for (int s = 0; same && s < p->slice_count; s++)
+        same = p->slices[s].offset == q->slices[s].offset && p->slices[s].shape[0] == q->slices[s].shape[0];
+    return same;
+}
+
+/* Layers that are adapted alike share their masks. */
+static void choose_masks(iso_trainer *t)
+{
+    for (trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++) {
+        if (!(entry->parameter->roles & ISO_FACTOR_B) || iso_is_covered(entry->parameter))
+            continue;
+        entry->mask = &entry->own_mask;
+        for (const trained *other = t->trained.items; other < entry; other++)
+            if (other->mask && have_same_blocks(other->parameter, entry->parameter))
+                entry->mask = other->mask;
+    }
+}
+
+static iso_status load_mask(iso_runtime *runtime, trained *entry)
+{
+    const iso_parameter *p = entry->parameter;
+    const size_t bytes = mask_bytes(entry);
+    if (!bytes)
+        return ISO_OK;
+    ISO_TRY(iso_buffer_allocate(runtime, bytes, &entry->own_mask));
+    float *mask = calloc(1, bytes);
+    if (!mask)
+        return iso_no_memory();
+    for (const iso_slice *s = p->slices; s < p->slices + p->slice_count; s++)
+        for (size_t i = 0; i < iso_slice_count(s); i++)
+            mask[iso_slice_place(p, s, i)] = 1;
+    const iso_status status = runtime->backend->upload(runtime->backend, entry->own_mask.data, mask, bytes);
+    free(mask);
+    return status;
+}
+
 static void add_update(iso_trainer *t, iso_tensor **gradients)
 {
     iso_llama *llama = &t->training.llama;
     iso_graph *g = &llama->plan.graph;
     for (size_t i = 0; i < t->trained.count; i++) {
-        const iso_tensor *weight = llama->values[t->trained.items[i].parameter - t->model->parameters];
-        gradients[i] = t->trained.items[i].gradient = iso_parameter_gradient(g, weight);
+        trained *entry = &t->trained.items[i];
+        const iso_parameter *p = entry->parameter;
+        gradients[i] = iso_parameter_gradient(g, llama->values[p - t->model->parameters]);
+        if (entry->mask)
+            gradients[i] = iso_multiply(
+                g, gradients[i], iso_external(g, "mask", ISO_F32, p->rows, p->cols, &entry->mask->data));
+        entry->gradient = gradients[i];
         if (t->options.keep_gradients)
             gradients[i]->storage = ISO_KEPT;
     }
@@ -86,9 +139,12 @@ static iso_status plan_training(iso_trainer *t)
 
     size_t bytes = t->training.llama.plan.layout.bytes + iso_model_missing_bytes(t->model);
     for (const trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++)
-        bytes += moment_bytes(t, entry->parameter, 0) + moment_bytes(t, entry->parameter, 1);
+        bytes +=
+            moment_bytes(t, entry->parameter, 0) + moment_bytes(t, entry->parameter, 1) + mask_bytes(entry);
     return iso_require_memory(t->model->runtime, bytes,
-                              "try --lora-rank 16, --moments bf16 or a shorter --seq-len");
+                              t->model->adapter.rank
+                                  ? "try a shorter --seq-len, a lower --lora-rank or a smaller model"
+                                  : "try --lora-rank 16, --moments bf16 or a shorter --seq-len");
 }
 
 /* Halves the micro-batch until the run fits, and then recomputes. Neither changes a bit. */
@@ -133,13 +189,16 @@ static iso_status prepare(iso_trainer *t)
     for (int i = 0; i < model->parameter_count; i++)
         if (model->parameters[i].trained)
             ISO_TRY(iso_push(&t->trained, (trained){&model->parameters[i]}));
+    choose_masks(t);
     ISO_TRY(fit_memory(t));
     ISO_TRY(iso_model_load(model));
     ISO_TRY(iso_rope_table(model, t->options.seq_len, &t->rope));
-    for (trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++)
+    for (trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++) {
+        ISO_TRY(load_mask(model->runtime, entry));
         for (int i = 0; i < 2; i++)
             ISO_TRY(iso_buffer_allocate(model->runtime, moment_bytes(t, entry->parameter, i),
                                         &entry->moments[i]));
+    }
     return iso_plan_load(&t->training.llama.plan, NULL);
 }
 
@@ -164,8 +223,12 @@ void iso_trainer_close(iso_trainer *trainer)
         return;
     iso_pass_free(&trainer->evaluation);
     iso_pass_free(&trainer->training);
-    for (size_t i = 0; i < 2 * trainer->trained.count; i++)
-        iso_buffer_free(trainer->model->runtime, &trainer->trained.items[i / 2].moments[i % 2]);
+    for (trained *entry = trainer->trained.items; entry < trainer->trained.items + trainer->trained.count;
+         entry++) {
+        iso_buffer_free(trainer->model->runtime, &entry->moments[0]);
+        iso_buffer_free(trainer->model->runtime, &entry->moments[1]);
+        iso_buffer_free(trainer->model->runtime, &entry->own_mask);
+    }
     iso_buffer_free(trainer->model->runtime, &trainer->rope);
     iso_bins_free(&trainer->bins);
     free(trainer->trained.items);

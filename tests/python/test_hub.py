@@ -173,5 +173,14 @@ def test_weights_are_fetched_whole_or_in_shards(hub, isobit, make_model, shard_s
 
 def test_an_adapters_files_are_fetched(hub, isobit):
     hub.commits[COMMIT] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"-", "README.md": b"-"}
-    assert "it is an adapter" in isobit.fails("generate", "--model", NAME, "--prompt", "a")
+    assert "is an adapter" in isobit.fails("generate", "--model", NAME, "--prompt", "a")
     assert hub.downloaded() == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+def test_an_adapter_names_its_base_by_commit(hub, isobit, train):
+    hub.commits[COMMIT] = {path.name: path.read_bytes() for path in train.model.iterdir()}
+    run = train(model=NAME, lora_rank=2, steps=1)
+    config = json.loads((run / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (NAME, COMMIT)
+    score = ["score", "--data", train.data, "--model"]
+    assert isobit.json(*score, run) == isobit.json(*score, train.model, "--adapter", run)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "formats/adapter.h"
 #include "formats/config.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
@@ -106,9 +107,9 @@ static iso_status want_weights(resolver *self)
     ISO_TRY(want(self, ISO_WEIGHTS_INDEX));
     if (has(self, ISO_WEIGHTS_INDEX))
         return need_shards(self);
-    ISO_TRY(want(self, "adapter_config.json"));
-    if (has(self, "adapter_config.json"))
-        return need(self, "adapter_model.safetensors");
+    ISO_TRY(want(self, ISO_ADAPTER_CONFIG));
+    if (has(self, ISO_ADAPTER_CONFIG))
+        return need(self, ISO_ADAPTER_WEIGHTS);
     return self->unavailable ? lacks(self, ISO_WEIGHTS_FILE)
                              : iso_fail(ISO_UNSUPPORTED, "it has no " ISO_WEIGHTS_FILE
                                                          ", and other formats of weights are not read");
@@ -118,15 +119,14 @@ static iso_status gather(resolver *self)
 {
     ISO_TRY(want(self, "config.json"));
     if (!has(self, "config.json"))
-        ISO_TRY(want(self, "adapter_config.json"));
-    if (!has(self, "config.json") && !has(self, "adapter_config.json") && !self->client.options.skip_weights)
+        ISO_TRY(want(self, ISO_ADAPTER_CONFIG));
+    if (!has(self, "config.json") && !has(self, ISO_ADAPTER_CONFIG) && !self->client.options.skip_weights)
         return lacks(self, "config.json");
     for (int i = 1; i < ISO_SIDE_FILES_READ; i++)
         ISO_TRY(want(self, iso_side_files[i]));
     if (!self->client.options.skip_weights)
         return want_weights(self);
-    const bool any =
-        has(self, "config.json") || has(self, "adapter_config.json") || has(self, "tokenizer.json");
+    const bool any = has(self, "config.json") || has(self, ISO_ADAPTER_CONFIG) || has(self, "tokenizer.json");
     return any ? ISO_OK : lacks(self, "config.json");
 }
 
