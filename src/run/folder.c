@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -144,6 +145,20 @@ iso_status iso_folder_check_inputs(const char *folder, const iso_job *job)
         if (input && iso_is_folder(input) && realpath(input, model) && strcmp(model, out) != 0)
             ISO_TRY(iso_visit_folder(input, check_model_entry, out));
     }
+    return ISO_OK;
+}
+
+iso_status iso_folder_check_room(const char *folder, int64_t values, int size, const char *what)
+{
+    struct statvfs disk;
+    /* Some network file systems give no size. */
+    if (statvfs(folder, &disk) != 0 || !disk.f_blocks)
+        return ISO_OK;
+    const double needed = (double)values * size, room = (double)disk.f_bavail * (double)disk.f_frsize;
+    if (needed > room)
+        return iso_fail(
+            ISO_IO, "%s: %s needs %.0f MB and the disk has %.0f MB free; make room, or choose another --out",
+            folder, what, needed / 1e6, room / 1e6);
     return ISO_OK;
 }
 

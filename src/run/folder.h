@@ -24,6 +24,9 @@ iso_status iso_folder_check_strangers(const char *folder, const json_t *record);
 /* Fails if writing or replacing a run in the folder could change one of the job's inputs. */
 iso_status iso_folder_check_inputs(const char *folder, const iso_job *job);
 
+/* Fails unless the folder's disk has room for `values` numbers of `size` bytes, which make up `what`. */
+iso_status iso_folder_check_room(const char *folder, int64_t values, int size, const char *what);
+
 /* Removes what killed runs left half written. */
 iso_status iso_folder_sweep(const char *folder);
 

@@ -135,6 +135,22 @@ static iso_status check_resumable(training *run, iso_train_result *result, bool 
     return ISO_OK;
 }
 
+/* A full disk would otherwise show only when the work is done. Replacing a run makes room of its own. */
+static iso_status check_room(const training *run)
+{
+    const iso_recipe *recipe = &run->job.recipe;
+    if (run->earlier && recipe->overwrite)
+        return ISO_OK;
+    const iso_model_info model = iso_model_describe(run->job.model);
+    const int64_t values = model.adapter_parameters ? model.adapter_parameters : model.parameters;
+    ISO_TRY(
+        iso_folder_check_room(recipe->out, values, recipe->save_dtype == ISO_SAVE_F32 ? 4 : 2, "the result"));
+    const int moment_bytes[] = {[ISO_MOMENTS_F32] = 8, [ISO_MOMENTS_BF16_M] = 6, [ISO_MOMENTS_BF16] = 4};
+    if (iso_folder_check_room(recipe->out, values, 4 + moment_bytes[recipe->trainer.moments], "a checkpoint"))
+        iso_job_notice(&run->job, "%s", iso_error_message());
+    return ISO_OK;
+}
+
 /* The first change to the folder. An earlier run outlives every failure before this point. */
 static iso_status prepare_folder(training *run, bool resuming)
 {
@@ -167,6 +183,7 @@ static iso_status train(training *run, iso_runtime *runtime, iso_train_result *r
     if (finished)
         return ISO_OK;
     ISO_TRY(iso_job_open_trainer(job));
+    ISO_TRY(check_room(run));
     ISO_TRY(prepare_folder(run, resuming));
     const iso_status status = take_steps(run);
     return explain_ending(run,

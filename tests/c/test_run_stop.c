@@ -1,11 +1,11 @@
-/* A run may be stopped at any point where it asks, in the middle of an evaluation too. */
+/* No work is lost: a run may be stopped wherever it asks, in an evaluation too, and checks for room first. */
 #include "support/scratch.h"
 
 #include <fenv.h>
 
 #include "base/array.h"
 #include "base/file.h"
-#include "isobit/train.h"
+#include "run/folder.h"
 
 static iso_settings *small_recipe(void)
 {
@@ -80,8 +80,17 @@ static void every_stop_resumes_to_the_same_bytes(void **state)
     iso_settings_close(settings);
 }
 
+static void a_result_larger_than_the_disk_is_refused(void **state)
+{
+    (void)state;
+    expect_ok(iso_folder_check_room(scratch_folder(), 1000, 4, "the result"));
+    expect_refusal(iso_folder_check_room(scratch_folder(), 1000000000000000000, 4, "the result"),
+                   "the result needs 4000000000000 MB");
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {scratch_test(every_stop_resumes_to_the_same_bytes)};
+    const struct CMUnitTest tests[] = {scratch_test(every_stop_resumes_to_the_same_bytes),
+                                       scratch_test(a_result_larger_than_the_disk_is_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
