@@ -1,15 +1,118 @@
 #include "backends/cpu/cpu.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/kernels.h"
 #include "backends/host.h"
 #include "base/error.h"
 
+typedef struct {
+    iso_backend backend;
+    iso_cpu cpu;
+    const iso_kernel *kernels;
+} cpu_backend;
+
+typedef struct {
+    const char *name;
+    const iso_kernel *kernels; /* NULL if this processor lacks the set */
+    bool winograd;
+} kernel_set;
+
+#ifdef __x86_64__
+/* Lets the tests reach, on one processor, the kernels that others would get. */
+static bool masked(const char *feature)
+{
+    const char *mask = getenv("ISOBIT_CPU_MASK");
+    return mask && strstr(mask, feature);
+}
+
+static kernel_set find_kernels(iso_isa isa)
+{
+    if (isa == ISO_ISA_AVX2) {
+        const bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+        return (kernel_set){"avx2", present ? iso_kernels_avx2 : NULL};
+    }
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512vl"))
+        return (kernel_set){"avx512"};
+    if (!__builtin_cpu_supports("avx512vnni") || masked("vnni"))
+        return (kernel_set){"avx512 without vnni", iso_kernels_avx512};
+    return (kernel_set){"avx512", iso_kernels_vnni, __builtin_cpu_is("amd") && !masked("winograd")};
+}
+#else
+static kernel_set find_kernels(iso_isa isa)
+{
+    return (kernel_set){isa == ISO_ISA_AVX2 ? "avx2" : "avx512"};
+}
+#endif
+
+static size_t scratch_bytes(const iso_backend *backend, const iso_call *call)
+{
+    const cpu_backend *self = (const cpu_backend *)backend;
+    const iso_kernel *kernel = &self->kernels[call->kind];
+    return kernel->scratch_bytes ? kernel->scratch_bytes(call, iso_pool_threads(self->cpu.pool)) : 0;
+}
+
+static bool fuses(const iso_backend *backend, const iso_call *call)
+{
+    return ((const cpu_backend *)backend)->kernels[call->kind].run;
+}
+
+static iso_status export_view(iso_backend *backend, const iso_view *from, const iso_view *to)
+{
+    (void)backend;
+    iso_cpu_export(from, to);
+    return ISO_OK;
+}
+
+static iso_status run(iso_backend *backend, iso_program *program, double *seconds)
+{
+    const cpu_backend *self = (const cpu_backend *)backend;
+    const double start = seconds ? iso_seconds() : 0;
+    for (const iso_call *call = program->calls; call < program->calls + program->count; call++)
+        if (self->kernels[call->kind].run)
+            self->kernels[call->kind].run(call, &self->cpu);
+        else
+            ISO_TRY(call->reference(call));
+    if (seconds)
+        *seconds = iso_seconds() - start;
+    return ISO_OK;
+}
+
+static void close_backend(iso_backend *backend)
+{
+    iso_pool_close(((cpu_backend *)backend)->cpu.pool);
+    free(backend);
+}
+
 iso_status iso_cpu_open(iso_isa isa, int threads, iso_backend **backend)
 {
-    (void)isa, (void)threads;
-    if (!(*backend = malloc(sizeof **backend)))
+    kernel_set set = isa == ISO_ISA_REFERENCE ? (kernel_set){0} : find_kernels(isa);
+    if (isa == ISO_ISA_AUTO && !set.kernels)
+        set = find_kernels(ISO_ISA_AVX2);
+    if (isa > ISO_ISA_REFERENCE && !set.kernels)
+        return iso_fail(ISO_UNSUPPORTED, "this processor does not have %s", set.name);
+    cpu_backend *self = malloc(sizeof *self);
+    if (!self)
         return iso_no_memory();
-    **backend = iso_reference_backend;
+    *self = (cpu_backend){iso_reference_backend, {NULL, set.winograd}, set.kernels};
+    if (set.kernels) {
+        const iso_status status =
+            iso_pool_open(threads, ISO_WORKER_TILES * sizeof(iso_tile_values), &self->cpu.pool);
+        if (status) {
+            free(self);
+            return status;
+        }
+        snprintf(self->backend.description, sizeof self->backend.description, "cpu, %s, %d thread%s",
+                 set.name, threads, threads > 1 ? "s" : "");
+        self->backend.view_bytes = iso_cpu_view_bytes;
+        self->backend.scratch_bytes = scratch_bytes;
+        self->backend.fuses = fuses;
+        self->backend.export_view = export_view;
+        self->backend.run = run;
+        self->backend.close = close_backend;
+    }
+    *backend = &self->backend;
     return ISO_OK;
 }

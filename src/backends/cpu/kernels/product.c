@@ -1,0 +1,115 @@
+/* The three products of a linear layer, a tile at a time, with what follows them. */
+#include "exact.h"
+
+/* Reads a block of an f32 operand whose summed index runs along its rows, or else down its columns. */
+static void read_block(const iso_view *view, bool along, int first, int count, int k, int depth,
+                       iso_tile_values tile)
+{
+    ISA(iso_read_area)(view, along ? (area){first, k, count, depth} : (area){k, first, depth, count}, tile);
+}
+
+/* As iso_join_blocks, in either arithmetic. Uses the last two tiles. */
+static void join(const iso_call *call, const iso_cpu *cpu, area at, int first, int end, bool fresh,
+                 iso_tile_values c, iso_tile_values *tiles)
+{
+    const iso_view *a = &call->in[0], *b = &call->in[1];
+    if (a->type != ISO_F32) {
+        ISA(iso_join_blocks)(cpu, a, b, at, first, end, fresh, c);
+        return;
+    }
+    const bool a_along = call->kind != ISO_OP_PRODUCT_DW;
+    const bool b_along = call->kind == ISO_OP_PRODUCT || call->kind == ISO_OP_PRODUCT_SWIGLU;
+    for (int n = first; n < end; n++) {
+        const int k = n * ISO_BLOCK, depth = ISO_MIN(ISO_BLOCK, (a_along ? a->cols : iso_live(a)) - k);
+        read_block(b, b_along, at.col, at.cols, k, depth, tiles[b_along ? 2 : 3]);
+        if (b_along)
+            ISA(iso_transpose)(tiles[2], ISO_TILE_STRIDE, at.cols, depth, tiles[3], ISO_TILE_STRIDE);
+        read_block(a, a_along, at.row, at.rows, k, depth, tiles[2]);
+        const broadcast down = {tiles[2], a_along ? ISO_TILE_STRIDE : 1, a_along ? 1 : ISO_TILE_STRIDE};
+        ISA(iso_multiply_words)
+        (fresh && n == first ? FLOAT_WORDS : MORE_FLOAT_WORDS, down, at.rows, tiles[3], ISO_TILE_STRIDE,
+         at.cols, depth, c[0], ISO_TILE_STRIDE);
+    }
+}
+
+static void multiply_weight(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values c,
+                            iso_tile_values *tiles)
+{
+    join(call, cpu, at, 0, ISO_CEIL_DIV(call->in[0].cols, ISO_BLOCK), true, c, tiles);
+    const float *scales = call->in[1].type == ISO_F32 ? NULL : iso_panels_of(&call->in[1]).scales + at.col;
+    const float *bias =
+        call->kind == ISO_OP_PRODUCT && call->in[2].type ? iso_row(&call->in[2], 0) + at.col : NULL;
+    for (int i = 0; i < at.rows; i++)
+        for (int j = 0; j < at.cols; j += ISO_LANES) {
+            const vec y = scales ? v_mul(v_load(&c[i][j]), v_load(scales + j)) : v_load(&c[i][j]);
+            v_store(&c[i][j], bias ? v_add(y, v_load_some(bias + j, at.cols - j)) : y);
+        }
+}
+
+static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    const iso_view *kept = &call->out[1];
+    for (int part = 0; part < 2; part++) {
+        const area half = {at.row, at.col + part * call->in[1].rows / 2, at.rows,
+                           kept->type ? ISO_BLOCK : at.cols};
+        multiply_weight(call, cpu, half, tiles[part], tiles);
+        if (kept->type)
+            ISA(iso_pack_rows)(kept, half, tiles[part], NULL);
+    }
+    ISA(iso_swiglu_tile)(at, tiles[0], tiles[1]);
+    ISA(iso_finish)(call, at, tiles[0]);
+}
+
+static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    multiply_weight(call, cpu, at, tiles[0], tiles);
+    if (call->kind == ISO_OP_DX_SWIGLU_GRAD)
+        ISA(iso_finish_swiglu_grad)(call, &call->in[2], at, tiles);
+    else
+        ISA(iso_finish)(call, at, tiles[0]);
+}
+
+void ISA(iso_product)(const iso_call *call, const iso_cpu *cpu)
+{
+    const int cols = call->kind == ISO_OP_DX_SWIGLU_GRAD ? call->in[1].cols : iso_result(call)->cols;
+    ISA(iso_for_areas)
+    (call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
+     call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
+}
+
+/* tiles[0] holds the chains of the present group, and tiles[1] the total. */
+static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    const iso_axis *axis = call->in[0].axis;
+    const int count = iso_live_tiles(axis);
+    bool resumes = axis->flags & ISO_RESUMES, has_total = false;
+    if (resumes)
+        ISA(iso_read_area)(&call->out[1], at, tiles[0]);
+    for (int first = 0, end = 0; first < count; first = end, resumes = false) {
+        while (++end < count && !iso_ends_group(axis, end - 1))
+            continue;
+        join(call, cpu, at, first, end, !resumes, tiles[0], tiles);
+        if (!iso_ends_group(axis, end - 1)) {
+            ISA(iso_write_area)(&call->out[1], at, tiles[0]);
+            break;
+        }
+        if (!has_total && axis->flags & ISO_ADDS) {
+            ISA(iso_read_area)(&call->out[0], at, tiles[1]);
+            has_total = true;
+        }
+        for (int i = 0; i < at.rows; i++)
+            for (int j = 0; j < at.cols; j += ISO_LANES)
+                v_store(&tiles[1][i][j],
+                        v_add(has_total ? v_load(&tiles[1][i][j]) : v_zero(), v_load(&tiles[0][i][j])));
+        has_total = true;
+    }
+    if (has_total)
+        ISA(iso_write_area)(&call->out[0], at, tiles[1]);
+}
+
+void ISA(iso_product_dw)(const iso_call *call, const iso_cpu *cpu)
+{
+    if (iso_live(&call->in[0]))
+        ISA(iso_for_areas)
+        (call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
+}

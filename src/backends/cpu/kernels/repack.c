@@ -1,0 +1,130 @@
+/* Packing weights, and making column packs from row packs. */
+#include "shared.h"
+
+/* Sixteen rows of a weight. Those past its end repeat the last, and pack as zeros. */
+V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panels *pack, int first)
+{
+    const size_t unit = iso_value_bytes(type), step = w->cols * unit;
+    const int cols = w->cols;
+    const char *rows[ISO_LANES];
+    for (int i = 0; i < ISO_LANES; i++)
+        rows[i] = (const char *)w->data + ISO_MIN(first + i, w->rows - 1) * step;
+    const char *ahead = rows[ISO_LANES - 1] + step;
+    vec squares = v_zero(), lanes[ISO_LANES];
+    for (int block = 0; block < cols; block += ISO_BLOCK) {
+        UNROLL for (int i = 0; i < ISO_LANES; i++) lanes[i] = v_set(ISO_ROW_FLOOR);
+        for (int j = block; j < ISO_MIN(cols, block + ISO_BLOCK); j += ISO_LANES)
+            UNROLL for (int i = 0; i < ISO_LANES; i++)
+            {
+                const vec x = v_load_as(type, rows[i] + j * unit, cols - j);
+                lanes[i] = v_fma(x, x, lanes[i]);
+            }
+        squares = v_max_abs(v_sums(lanes), squares);
+    }
+    const vec scales = v_norm_scale(squares),
+              usable = v_if_first(w->rows - first, v_usable(scales), v_zero());
+    float inverses[ISO_LANES];
+    v_store(pack->scales + first, scales);
+    v_store(inverses, v_inverse(scales));
+    for (int j = 0; j < 2 * (int)pack->depth; j += 2 * ISO_LANES) {
+        UNROLL for (int i = 0; i < ISO_LANES; i++, ahead += 2 * ISO_LANES * unit)
+        {
+            const vec a = v_load_as(type, rows[i] + j * unit, cols - j);
+            const vec b = v_load_as(type, rows[i] + (j + ISO_LANES) * unit, cols - j - ISO_LANES);
+            lanes[i] = v_narrow(v_round(a, v_set(inverses[i])), v_round(b, v_set(inverses[i])));
+            __builtin_prefetch(ahead, 0, 2);
+            __builtin_prefetch(ahead + 64, 0, 2);
+        }
+        v_transpose(lanes);
+        iso_word *words = iso_panel_word(pack, first, j / 2);
+        UNROLL for (int i = 0; i < ISO_LANES; i++)
+            v_store(words + i * ISO_PANEL, v_and(v_half_integers(lanes[i]), usable));
+    }
+}
+
+static void pack_weight_panel(const void *context, int task, const iso_worker *worker)
+{
+    (void)worker;
+    const iso_call *call = context;
+    const iso_panels pack = iso_panels_of(&call->out[0]);
+    for (int first = task * ISO_PANEL; first < (task + 1) * ISO_PANEL; first += ISO_LANES)
+        if (call->in[0].type == ISO_F32)
+            pack_weight_rows(ISO_F32, &call->in[0], &pack, first);
+        else
+            pack_weight_rows(call->in[0].type == ISO_F16 ? ISO_F16 : ISO_BF16, &call->in[0], &pack, first);
+}
+
+void ISA(iso_pack_weight)(const iso_call *call, const iso_cpu *cpu)
+{
+    const iso_view *w = &call->in[0];
+    iso_pool_run(cpu->pool, ISO_CEIL_DIV(w->rows, ISO_PANEL), (size_t)w->rows * w->cols, pack_weight_panel,
+                 call);
+}
+
+V_INLINE vec weight_values(const iso_word *row, int half, float scale)
+{
+    return v_mul(v_from_int(v_load_int16(row + half * ISO_LANES / 2)), v_set(scale));
+}
+
+/* 32 columns of a weight. Their own panel first holds them row by row, and is then rewritten in place. */
+static void repack_weight_panel(const void *context, int task, const iso_worker *worker)
+{
+    const iso_call *call = context;
+    const iso_panels from = iso_panels_of(&call->in[0]), to = iso_panels_of(&call->out[0]);
+    const int rows = (int)from.breadth;
+    iso_word *panel = iso_panel_word(&to, task * ISO_PANEL, 0);
+    float(*tile)[ISO_PANEL] = worker->scratch;
+    vec squares[2] = {v_zero(), v_zero()}, inverse[2], usable[2];
+    for (int first = 0; first < rows; first += ISO_BLOCK) {
+        const int count = ISO_MIN(ISO_BLOCK, rows - first);
+        for (int row = first; row < first + count; row += ISO_PANEL) {
+            const iso_word *words = iso_panel_word(&from, row, task * ISO_LANES);
+            for (int line = 0; line < ISO_PANEL; line++)
+                __builtin_prefetch(words + 4 * from.depth * ISO_PANEL + line * ISO_LANES, 0, 2);
+            ISA(iso_transpose)(words, ISO_PANEL, ISO_LANES, ISO_PANEL, panel + row * ISO_LANES, ISO_LANES);
+        }
+        UNROLL for (int half = 0; half < 2; half++)
+        {
+            for (int i = 0; i < ISO_BLOCK; i++)
+                v_store(&tile[i][half * ISO_LANES], i < count ? weight_values(panel + (first + i) * ISO_LANES,
+                                                                              half, from.scales[first + i])
+                                                              : v_zero());
+            const float *column = &tile[0][half * ISO_LANES];
+            squares[half] =
+                v_max_abs(v_column_dot(column, column, ISO_PANEL, ISO_COLUMN_FLOOR), squares[half]);
+        }
+    }
+    UNROLL for (int half = 0; half < 2; half++)
+    {
+        const vec scales = v_norm_scale(squares[half]);
+        v_store(to.scales + task * ISO_PANEL + half * ISO_LANES, scales);
+        inverse[half] = v_inverse(scales), usable[half] = v_usable(scales);
+    }
+    for (int row = 0; row < rows; row += 2, panel += ISO_PANEL) {
+        vec pairs[2];
+        UNROLL for (int half = 0; half < 2; half++) pairs[half] =
+            v_pair(v_round(weight_values(panel, half, from.scales[row]), inverse[half]),
+                   v_round(weight_values(panel + ISO_LANES, half, from.scales[row + 1]), inverse[half]));
+        UNROLL for (int half = 0; half < 2; half++)
+            v_store(panel + half * ISO_LANES, v_and(v_half_integers(pairs[half]), usable[half]));
+    }
+    memset(panel, 0, (to.depth - rows / 2) * ISO_PANEL * sizeof *panel);
+}
+
+static void repack_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    (void)cpu;
+    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
+    ISA(iso_clear_around)(at, ISO_BLOCK, tiles[0]);
+    ISA(iso_pack_columns)(&call->out[0], at, tiles[0], NULL);
+}
+
+void ISA(iso_repack)(const iso_call *call, const iso_cpu *cpu)
+{
+    const iso_view *x = &call->in[0];
+    if (x->type == ISO_ROW_PACK)
+        ISA(iso_for_areas)(call, cpu, iso_live(x), x->cols, 1, repack_area);
+    else
+        iso_pool_run(cpu->pool, ISO_CEIL_DIV(x->cols, ISO_PANEL), (size_t)x->rows * x->cols,
+                     repack_weight_panel, call);
+}

@@ -1,0 +1,120 @@
+/* Sharing a matrix out among the threads, and moving its areas to and from their tiles. */
+#include "shared.h"
+
+typedef struct {
+    const iso_call *call;
+    const iso_cpu *cpu;
+    tile_kernel *run;
+    int rows, cols, height, width;
+} tiling;
+
+static void run_area(const void *context, int task, const iso_worker *worker)
+{
+    const tiling *t = context;
+    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height,
+              col = task % across * t->width;
+    t->run(t->call, t->cpu,
+           (area){row, col, ISO_MIN(t->height, t->rows - row), ISO_MIN(t->width, t->cols - col)},
+           worker->scratch);
+}
+
+static int area_count(const tiling *t)
+{
+    return ISO_CEIL_DIV(t->rows, t->height) * ISO_CEIL_DIV(t->cols, t->width);
+}
+
+void ISA(iso_for_areas)(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
+                        tile_kernel *run)
+{
+    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK};
+    const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
+                            call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
+    const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
+                               call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD;
+    const int wanted = 6 * (iso_pool_threads(cpu->pool) - 1);
+    while (area_count(&t) < wanted && !whole_rows && t.width > ISO_PANEL)
+        t.width /= 2;
+    while (area_count(&t) < wanted && !whole_columns && t.height > ISO_PANEL)
+        t.height /= 2;
+    iso_pool_run(cpu->pool, area_count(&t), cost * rows * cols, run_area, &t);
+}
+
+typedef struct {
+    const iso_call *call;
+    row_kernel *run;
+    int rows, height;
+} banding;
+
+static void run_band(const void *context, int task, const iso_worker *worker)
+{
+    const banding *b = context;
+    b->run(b->call, task * b->height, ISO_MIN((task + 1) * b->height, b->rows), worker);
+}
+
+void ISA(iso_for_rows)(const iso_call *call, const iso_cpu *cpu, const iso_view *view, row_kernel *run)
+{
+    const int rows = iso_live(view);
+    const banding b = {call, run, rows, rows > 2 * ISO_PANEL || view->cols < 1 << 14 ? ISO_PANEL : 1};
+    iso_pool_run(cpu->pool, ISO_CEIL_DIV(rows, b.height), (size_t)rows * view->cols, run_band, &b);
+}
+
+void ISA(iso_read_area)(const iso_view *view, area at, iso_tile_values tile)
+{
+    if (view->type == ISO_F32) {
+        const float *from = iso_row(view, at.row) + at.col;
+        const size_t step = view->cols;
+        for (int i = 0; i < at.rows; i++, from += step)
+            for (int j = 0; j < at.cols; j += ISO_LANES)
+                v_store(&tile[i][j], v_load_some(from + j, at.cols - j));
+        return;
+    }
+    const iso_slabs pack = iso_slabs_of(view);
+    for (int i = 0; i < at.rows; i++) {
+        const iso_word *words = iso_slab_row(&pack, at.col / ISO_BLOCK, at.row + i) + at.col % ISO_BLOCK / 2;
+        const vec scale = v_set(*iso_slab_scale(&pack, at.col / ISO_BLOCK, at.row + i));
+        for (int j = 0; j < at.cols; j += ISO_LANES)
+            v_store(&tile[i][j], v_mul(v_from_int(v_load_int16(words + j / 2)), scale));
+    }
+}
+
+void ISA(iso_write_area)(const iso_view *view, area at, iso_tile_values tile)
+{
+    float *to = iso_row(view, at.row) + at.col;
+    const size_t step = view->cols;
+    /* Nothing this large is still in a cache when it is next read. */
+    const bool streams = (size_t)view->rows * step > 1 << 22 && step % ISO_LANES == 0;
+    for (int i = 0; i < at.rows; i++, to += step)
+        for (int j = 0; j < at.cols; j += ISO_LANES)
+            if (streams)
+                v_stream(to + j, v_load(&tile[i][j]));
+            else
+                v_store_some(to + j, v_load(&tile[i][j]), at.cols - j);
+    if (streams)
+        v_end_streams();
+}
+
+void ISA(iso_clear_around)(area at, int rows, iso_tile_values tile)
+{
+    const int width = ISO_ROUND_UP(at.cols, 2 * ISO_STRIP_WORDS);
+    for (int i = 0; at.cols < width && i < at.rows; i++)
+        memset(&tile[i][at.cols], 0, (width - at.cols) * sizeof(float));
+    for (int i = at.rows; i < rows; i++)
+        memset(tile[i], 0, width * sizeof(float));
+}
+
+float ISA(iso_dot)(const float *a, const float *b, int count, float start)
+{
+    if (count <= ISO_BLOCK)
+        return v_sum(v_block_chains(a, b, count, start));
+    int span = ISO_BLOCK, parts = 0;
+    while ((int64_t)span * ISO_BLOCK < count)
+        span *= ISO_BLOCK;
+    float sums[ISO_BLOCK];
+    for (int at = 0; at < count; at += span)
+        sums[parts++] = span == ISO_BLOCK ? v_sum(v_block_chains(a + at, b + at, count - at, start))
+                                          : ISA(iso_dot)(a + at, b + at, ISO_MIN(span, count - at), start);
+    vec chains = v_zero();
+    for (int i = 0; i < parts; i += ISO_LANES)
+        chains = v_add(v_load_some(sums + i, parts - i), chains);
+    return v_sum(chains);
+}
