@@ -7,7 +7,7 @@ import random
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +49,7 @@ def ops(math: str, path: str, options: argparse.Namespace, sanitize: bool = Fals
 
 def demo(options: argparse.Namespace) -> str:
     output = run([ROOT / "examples/demo/run.sh", options.build / "isobit", options.device], options)
-    return re.findall("([0-9a-f]{64})  README.md", output)[0]
+    return str(re.findall("([0-9a-f]{64})  README.md", output)[0])
 
 
 def same_on_both(result: Callable[[str], str], options: argparse.Namespace) -> str:
@@ -69,7 +69,7 @@ def weights(model: Path, options: argparse.Namespace) -> str:
         with tempfile.TemporaryDirectory() as folder:
             steps = [{"step": documents[first : first + 4]} for first in (0, 4, 8)]
             recipe = {"batch_size": 4, "seq_len": options.seq_len, "lr": 1e-3, "max_grad_norm": 1}
-            requests = [*steps, {"save": folder}]
+            requests: list[Mapping[str, object]] = [*steps, {"save": folder}]
             answers = probe.ask(options.build, requests, model=model, init=True, device=device, **recipe)
             return str(answers[-1]["sha256"])
 

@@ -27,15 +27,12 @@ __global__ void __launch_bounds__(STRIP_THREADS, 3)
             y.v[i] = y.v[i] * inverse * weight.v[i];
         if (count < ISO_BLOCK)
             y.clear_from(count);
-        const float squares = y.squares();
-        if (block < 0)
-            return;
         if (block == 0 && quad_lane() == 0)
             *iso_row(&call.out[1], row) = inverse;
         if (call.out[0].type)
             y.store(iso_row(&call.out[0], row) + block * ISO_BLOCK, count);
         if (pack.type)
-            pack_span(pack, y, row, block, squares);
+            pack_span(pack, y, row, block);
     });
 }
 

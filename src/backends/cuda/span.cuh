@@ -133,29 +133,53 @@ template <int RUN = 4> struct span {
     }
 };
 
-/* Writes the whole numbers integer(i) to a block of a pack, its padding included. Under a NaN scale they
- * may be anything, since whatever is computed from them is NaN. */
-template <int RUN, typename Integer>
-__device__ void store_integers(const iso_view &pack, int row, int first_col, Integer integer)
+enum { SPAN_WARPS = 8 }; /* the most that a block has, if it stores packs */
+
+/* A warp's spans of integers on their way out. Memory takes whole lines much faster than it takes a quad's
+ * 32 bytes. Where each goes is kept in the padding that spreads the spans over the banks. */
+struct alignas(32) staged_span {
+    __half integers[ISO_BLOCK];
+    __half *to;
+    int count;
+};
+
+__device__ inline staged_span *warp_stage()
 {
-    __half *to = pack_row(pack, row) + first_col;
-    const bool whole = first_col + ISO_BLOCK <= pack_stride(pack);
+    __shared__ staged_span stages[SPAN_WARPS][32 / QUAD];
+    return stages[threadIdx.x / 32];
+}
+
+/* Writes the whole numbers integer(i) to a block of a pack, its padding included; a negative block is none.
+ * A whole warp calls it. Under a NaN scale the numbers may be anything, since all that follows is NaN. */
+template <typename Integer>
+__device__ void store_integers(const iso_view &pack, int row, int block, Integer integer)
+{
+    staged_span *stage = warp_stage(), &own = stage[threadIdx.x % 32 / QUAD];
+    __syncwarp();
+    if (quad_lane() == 0) {
+        own.to = pack_row(pack, row) + block * ISO_BLOCK;
+        own.count = block < 0 ? 0 : pack_stride(pack) - block * ISO_BLOCK;
+    }
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; i += RUN) {
-        vector<__half2, RUN / 2> run;
+    for (int i = 0; i < LANE_VALUES; i += 4)
+        *(vector<__half2, 2> *)(own.integers + span<>::col(i)) = {
+            __floats2half2_rn(integer(i), integer(i + 1)), __floats2half2_rn(integer(i + 2), integer(i + 3))};
+    __syncwarp();
+    const int first = threadIdx.x % 16 * 8;
 #pragma unroll
-        for (int k = 0; k < RUN; k += 2)
-            run.at[k / 2] = __floats2half2_rn(integer(i + k), integer(i + k + 1));
-        if (whole || i < LANE_VALUES / 2)
-            *(vector<__half2, RUN / 2> *)(to + span<RUN>::col(i)) = run;
+    for (int n = 0; n < 32 / QUAD; n += 2) {
+        const staged_span &from = stage[n + threadIdx.x % 32 / 16];
+        const uint4 values = *(const uint4 *)(from.integers + first);
+        if (first < from.count)
+            __stwb((uint4 *)(from.to + first), values);
     }
 }
 
-/* Stores the scale of a block of a row, and returns its inverse. */
+/* Stores the scale of a block of a row, unless the block is negative, and returns its inverse. */
 __device__ inline float store_row_scale(const iso_view &pack, int row, int block, float squares)
 {
     const float scale = iso_norm_scale(squares);
-    if (quad_lane() == 0)
+    if (quad_lane() == 0 && block >= 0)
         row_scales(pack, block)[row] = scale;
     return 1 / scale;
 }

@@ -38,15 +38,14 @@ __device__ void pack_columns(const iso_view &pack, const tile<RUN> &t, const flo
 {
 #pragma unroll
     for (int h = 0; h < 2; h++)
-        store_integers<RUN>(pack, t.row(h), t.first_col,
-                            [&](int i) { return iso_round(t.half[h].v[i], of_column<RUN>(inverses, i)); });
+        store_integers(pack, t.row(h), t.first_col / ISO_BLOCK,
+                       [&](int i) { return iso_round(t.half[h].v[i], of_column<RUN>(inverses, i)); });
 }
 
-template <int RUN>
-__device__ void pack_span(const iso_view &pack, const span<RUN> &s, int row, int block, float squares)
+template <int RUN> __device__ void pack_span(const iso_view &pack, const span<RUN> &s, int row, int block)
 {
-    const float inverse = store_row_scale(pack, row, block, squares);
-    store_integers<RUN>(pack, row, block * ISO_BLOCK, [&](int i) { return iso_round(s.v[i], inverse); });
+    const float inverse = store_row_scale(pack, row, block, s.squares());
+    store_integers(pack, row, block, [&](int i) { return iso_round(s.v[i], inverse); });
 }
 
 template <int RUN> __device__ void pack_dithered(const iso_call &call, const tile<RUN> &t)
@@ -71,11 +70,12 @@ template <int RUN> __device__ void pack_dithered(const iso_call &call, const til
         if (rows.type) {
             const float inverse =
                 store_row_scale(rows, t.row(h), t.first_col / ISO_BLOCK, t.half[h].squares());
-            store_integers<RUN>(rows, t.row(h), t.first_col, [&](int i) { return rounded(i, inverse); });
+            store_integers(rows, t.row(h), t.first_col / ISO_BLOCK,
+                           [&](int i) { return rounded(i, inverse); });
         }
         if (columns.type)
-            store_integers<RUN>(columns, t.row(h), t.first_col,
-                                [&](int i) { return rounded(i, of_column<RUN>(inverses, i)); });
+            store_integers(columns, t.row(h), t.first_col / ISO_BLOCK,
+                           [&](int i) { return rounded(i, of_column<RUN>(inverses, i)); });
     }
 }
 
@@ -103,7 +103,7 @@ template <int RUN> __device__ void emit_tail(const iso_call &call, tile<RUN> &t)
 #pragma unroll
     for (int h = 0; h < 2; h++)
         if (rows.type)
-            pack_span(rows, t.half[h], t.row(h), t.first_col / ISO_BLOCK, t.half[h].squares());
+            pack_span(rows, t.half[h], t.row(h), t.first_col / ISO_BLOCK);
     if (columns.type)
         pack_columns(columns, t,
                      share_column_scales(column_scales(columns, t.first_row / ISO_BLOCK) + t.first_col,

@@ -56,12 +56,11 @@ template <int RUN = 4> struct tile {
         return s;
     }
 
-    /* The same of a pack with row scales, scaled. */
+    /* The same of a row pack, scaled. */
     __device__ span<RUN> read_packed(const iso_view &x, int h, int shift = 0) const
     {
         const int first = first_col + shift;
-        const float scale =
-            count(h) ? row_scales(x, x.type == ISO_ROW_PACK ? first / ISO_BLOCK : 0)[row(h)] : 0;
+        const float scale = count(h) ? row_scales(x, first / ISO_BLOCK)[row(h)] : 0;
         span<RUN> s;
         s.load(pack_row(x, row(h)) + first, count(h));
 #pragma unroll
@@ -74,12 +73,6 @@ template <int RUN = 4> struct tile {
     {
         half[0] = read(x, 0);
         half[1] = read(x, 1);
-    }
-
-    __device__ void load_packed(const iso_view &x)
-    {
-        half[0] = read_packed(x, 0);
-        half[1] = read_packed(x, 1);
     }
 
     /* Writes what sum_columns gave this thread to the tile's row of `sums`. */
@@ -109,6 +102,16 @@ template <int COUNT, int DISTANCE> __device__ void fold_columns(float (&sums)[LA
     }
 }
 
+/* The last steps of iso_column_dot, from the sums of each warp's 16 rows. Thread n gets column n % 128. */
+__device__ inline float join_warps(const float (&of_warp)[TILE_WARPS][ISO_BLOCK])
+{
+    __syncthreads();
+    const auto pair = [&](int warp) {
+        return of_warp[warp][threadIdx.x % ISO_BLOCK] + of_warp[warp + 1][threadIdx.x % ISO_BLOCK];
+    };
+    return (pair(0) + pair(2)) + (pair(4) + pair(6));
+}
+
 /* iso_column_dot of every column, where step(h, i, chain) continues a chain with half[h].v[i]. Thread n < 128
  * gets the sum of the tile's column n. All threads call it, and pass a barrier before they call it again. */
 template <int RUN, typename Step> __device__ float sum_columns(float start, Step step)
@@ -125,11 +128,7 @@ template <int RUN, typename Step> __device__ float sum_columns(float start, Step
 #pragma unroll
     for (int i = 0; i < 4; i++)
         of_warp[threadIdx.x / 32][first * QUAD + span<RUN>::col(i)] = sums[i];
-    __syncthreads();
-    const auto pair = [&](int warp) {
-        return of_warp[warp][threadIdx.x % ISO_BLOCK] + of_warp[warp + 1][threadIdx.x % ISO_BLOCK];
-    };
-    return (pair(0) + pair(2)) + (pair(4) + pair(6));
+    return join_warps(of_warp);
 }
 
 template <int RUN> __device__ float column_squares(const tile<RUN> &t)
