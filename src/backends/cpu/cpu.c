@@ -10,12 +10,12 @@
 typedef struct {
     iso_backend backend;
     iso_cpu cpu;
-    const iso_kernel *kernels;
+    const iso_kernel_table *kernels;
 } cpu_backend;
 
 typedef struct {
     const char *name;
-    const iso_kernel *kernels; /* NULL if this processor lacks the set */
+    const iso_kernel_table *kernels; /* NULL if this processor lacks the set */
     bool winograd;
 } kernel_set;
 
@@ -31,14 +31,14 @@ static kernel_set find_kernels(iso_isa isa)
 {
     if (isa == ISO_ISA_AVX2) {
         const bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-        return (kernel_set){"avx2", present ? iso_kernels_avx2 : NULL};
+        return (kernel_set){"avx2", present ? &iso_kernels_avx2 : NULL};
     }
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl"))
         return (kernel_set){"avx512"};
     if (!__builtin_cpu_supports("avx512vnni") || masked("vnni"))
-        return (kernel_set){"avx512 without vnni", iso_kernels_avx512};
-    return (kernel_set){"avx512", iso_kernels_vnni, __builtin_cpu_is("amd") && !masked("winograd")};
+        return (kernel_set){"avx512 without vnni", &iso_kernels_avx512};
+    return (kernel_set){"avx512", &iso_kernels_vnni, __builtin_cpu_is("amd") && !masked("winograd")};
 }
 #else
 static kernel_set find_kernels(iso_isa isa)
@@ -50,19 +50,18 @@ static kernel_set find_kernels(iso_isa isa)
 static size_t scratch_bytes(const iso_backend *backend, const iso_call *call)
 {
     const cpu_backend *self = (const cpu_backend *)backend;
-    const iso_kernel *kernel = &self->kernels[call->kind];
+    const iso_kernel *kernel = &self->kernels->ops[call->kind];
     return kernel->scratch_bytes ? kernel->scratch_bytes(call, iso_pool_threads(self->cpu.pool)) : 0;
 }
 
 static bool fuses(const iso_backend *backend, const iso_call *call)
 {
-    return ((const cpu_backend *)backend)->kernels[call->kind].run;
+    return ((const cpu_backend *)backend)->kernels->ops[call->kind].run;
 }
 
 static iso_status export_view(iso_backend *backend, const iso_view *from, const iso_view *to)
 {
-    (void)backend;
-    iso_cpu_export(from, to);
+    ((const cpu_backend *)backend)->kernels->export_view(from, to);
     return ISO_OK;
 }
 
@@ -71,8 +70,8 @@ static iso_status run(iso_backend *backend, iso_program *program, double *second
     const cpu_backend *self = (const cpu_backend *)backend;
     const double start = seconds ? iso_seconds() : 0;
     for (const iso_call *call = program->calls; call < program->calls + program->count; call++)
-        if (self->kernels[call->kind].run)
-            self->kernels[call->kind].run(call, &self->cpu);
+        if (self->kernels->ops[call->kind].run)
+            self->kernels->ops[call->kind].run(call, &self->cpu);
         else
             ISO_TRY(call->reference(call));
     if (seconds)

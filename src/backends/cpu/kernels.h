@@ -17,8 +17,12 @@ typedef struct {
     size_t (*scratch_bytes)(const iso_call *call, int threads);
 } iso_kernel;
 
-extern const iso_kernel iso_kernels_avx2[ISO_OP_COUNT], iso_kernels_avx512[ISO_OP_COUNT],
-    iso_kernels_vnni[ISO_OP_COUNT];
+typedef struct {
+    void (*export_view)(const iso_view *from, const iso_view *to);
+    iso_kernel ops[ISO_OP_COUNT];
+} iso_kernel_table;
+
+extern const iso_kernel_table iso_kernels_avx2, iso_kernels_avx512, iso_kernels_vnni;
 
 /* Every worker has a few tiles of scratch. Their odd stride spreads a column over the cache's sets. */
 enum { ISO_TILE_STRIDE = ISO_BLOCK + ISO_LANES, ISO_WORKER_TILES = 4 };

@@ -44,30 +44,89 @@ static inline float *iso_slab_scale(const iso_slabs *s, int slab, int row)
 }
 
 /* Column packs and weights, as [panel][word][32 of the free index] and then scales as [block][free index].
- * A weight has one block of scales. */
+ * A weight has one block of scales.
+ *
+ * Decoding is as fast as weight rows can be read, so those are narrowed. A block of a panel is a line of
+ * exceptions, and then for each 16 words of each 16 lanes, 11 vectors in place of 16. An int16 of vector i
+ * has the low 11 bits of word i's value in its top bits. Its other five, in vectors 2m and 2m + 1, are bits
+ * 10..6 and 5..1 of word 11 + m's value, whose bit 0 is bit m in vector 10. */
 typedef struct {
     iso_word *words;
     float *scales;
-    size_t depth, breadth, scale_blocks;
+    uint16_t *spills;
+    size_t depth, breadth, blocks, scale_blocks, panel_words, bytes;
+    bool narrow;
 } iso_panels;
+
+/* An exception is a value's place among the block's int16 (12 bits), under the multiple of 2048 that it
+ * lacks. The line starts with their count, and those that it cannot hold go to the block's spill area.
+ * As norms are below 4096, a row has at most 15 values of 1024 or more in a block. */
+enum {
+    ISO_NARROW_BITS = 11,
+    ISO_LINE_EXCEPTIONS = 31,
+    ISO_SPILL_EXCEPTIONS = 15 * ISO_PANEL,
+    ISO_NARROW_BLOCK_WORDS = ISO_LANES + ISO_BLOCK_WORDS * 2 * ISO_NARROW_BITS,
+};
 
 static inline iso_panels iso_panels_of(const iso_view *v)
 {
-    const bool sums_cols = v->type == ISO_WEIGHT_ROWS, tiled = v->type == ISO_COLUMN_PACK;
-    const size_t words = ISO_CEIL_DIV(sums_cols ? v->cols : v->rows, 2);
-    iso_panels p = {v->data, NULL, ISO_ROUND_UP(words, tiled ? ISO_BLOCK_WORDS : ISO_STRIP_WORDS),
-                    ISO_ROUND_UP(sums_cols ? v->rows : v->cols, ISO_PANEL),
-                    tiled ? ISO_CEIL_DIV(words, ISO_BLOCK_WORDS) : 1};
-    p.scales = v->data ? (float *)(p.words + p.depth * p.breadth) : NULL;
+    const bool narrow = v->type == ISO_WEIGHT_ROWS, tiled = v->type == ISO_COLUMN_PACK;
+    const size_t words = ISO_CEIL_DIV(narrow ? v->cols : v->rows, 2);
+    iso_panels p = {.words = v->data, .narrow = narrow, .blocks = ISO_CEIL_DIV(words, ISO_BLOCK_WORDS)};
+    p.depth = ISO_ROUND_UP(words, tiled ? ISO_BLOCK_WORDS : ISO_STRIP_WORDS);
+    p.breadth = ISO_ROUND_UP(narrow ? v->rows : v->cols, ISO_PANEL);
+    p.scale_blocks = tiled ? p.blocks : 1;
+    p.panel_words = narrow ? p.blocks * ISO_LANES + p.depth * 2 * ISO_NARROW_BITS : p.depth * ISO_PANEL;
+    const size_t panels = p.breadth / ISO_PANEL, scales = panels * p.panel_words;
+    const size_t spills = scales + p.scale_blocks * p.breadth;
+    p.bytes =
+        spills * sizeof(iso_word) + narrow * panels * p.blocks * ISO_SPILL_EXCEPTIONS * sizeof(uint16_t);
+    if (v->data)
+        p.scales = (float *)(p.words + scales), p.spills = (uint16_t *)(p.words + spills);
     return p;
 }
 
-static inline iso_word *iso_panel_word(const iso_panels *p, int free_index, int word)
+static inline iso_word *iso_panel_block(const iso_panels *p, int free_index, int block)
 {
-    return p->words + (free_index / ISO_PANEL * p->depth + word) * ISO_PANEL + free_index % ISO_PANEL;
+    return p->words + free_index / ISO_PANEL * p->panel_words +
+           (size_t)block * (p->narrow ? ISO_NARROW_BLOCK_WORDS : ISO_BLOCK_WORDS * ISO_PANEL);
 }
 
-size_t iso_cpu_view_bytes(const iso_view *view);
-void iso_cpu_export(const iso_view *from, const iso_view *to);
+static inline int iso_block_words(const iso_panels *p, int block)
+{
+    return (int)ISO_MIN(ISO_BLOCK_WORDS, p->depth - (size_t)block * ISO_BLOCK_WORDS);
+}
+
+typedef uint16_t __attribute__((may_alias)) iso_half;
+
+typedef struct {
+    iso_half *line, *spill;
+} iso_exceptions;
+
+static inline iso_exceptions iso_exceptions_of(const iso_panels *p, int free_index, int block)
+{
+    return (iso_exceptions){(iso_half *)iso_panel_block(p, free_index, block),
+                            p->spills + (free_index / ISO_PANEL * p->blocks + block) * ISO_SPILL_EXCEPTIONS};
+}
+
+static inline iso_half *iso_exception(iso_exceptions list, int i)
+{
+    return i < ISO_LINE_EXCEPTIONS ? list.line + 1 + i : list.spill + i - ISO_LINE_EXCEPTIONS;
+}
+
+static inline bool iso_has_panels(iso_type type)
+{
+    return type == ISO_COLUMN_PACK || type == ISO_WEIGHT_ROWS || type == ISO_WEIGHT_COLUMNS;
+}
+
+static inline size_t iso_cpu_view_bytes(const iso_view *view)
+{
+    if (!iso_is_packed(view->type))
+        return iso_reference_bytes(view);
+    if (iso_has_panels(view->type))
+        return iso_panels_of(view).bytes;
+    const iso_slabs s = iso_slabs_of(view);
+    return s.slabs * s.rows * (s.width + 1) * sizeof(iso_word);
+}
 
 #endif

@@ -99,8 +99,8 @@ static void read_d_out(const iso_call *call, const iso_run *run, int head, const
      shape.exact ? (iso_word *)w->part : w->values, w->d_out_scales);
     for (int i = 0; shape.exact && i < ISO_RUN; i += ISO_LANES)
         ISA(iso_pack_head_rows)
-        (w->part + i * shape.channels, ISO_LANES, shape.channels, true, w->values + i * shape.width,
-         shape.width, w->d_out_scales + i);
+    (w->part + i * shape.channels, ISO_LANES, shape.channels, true, w->values + i * shape.width, shape.width,
+     w->d_out_scales + i);
     /* O's blocks need not line up with the head. */
     for (int d = 0; d < shape.size;) {
         const int col = head * shape.size + d, start = col / ISO_LANES * ISO_LANES;

@@ -11,15 +11,15 @@ enum { PARTNER = ISO_STRIP_WORDS / 2, PAIRS = 11, LINE_WORDS = 16 };
 
 /* One block of both operands, from the area's corner. */
 typedef struct {
-    const iso_word *a, *b;
+    const iso_word *a, *b; /* b as it is stored */
     const float *a_scales, *b_scales;
-    size_t a_panel, b_panel; /* words from one panel to the next */
-    int strips;
+    size_t a_panel; /* words from one panel, or 32 rows, to the next */
+    int index, strips;
     bool fresh;
 } block;
 
 typedef struct {
-    int32_t rows[ISO_BLOCK], cols[ISO_BLOCK]; /* minus the shared terms */
+    int32_t rows[ISO_BLOCK], cols[ISO_PANEL]; /* minus the shared terms */
 } corrections;
 
 V_INLINE void winograd_step(const iso_word *a, int row_step, int word_step, const iso_word *b,
@@ -41,16 +41,16 @@ typedef struct {
     const iso_word *a, *b;
 } fetcher;
 
-V_INLINE void join_micro(bool columns, const corrections *fix, int rows, const block *k, int row, int col,
-                         fetcher ahead, iso_tile_values tile)
+V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, const iso_word *b, int row,
+                         int col, fetcher ahead, iso_tile_values tile)
 {
     const int row_step = columns ? 1 : ISO_BLOCK_WORDS, word_step = columns ? ISO_PANEL : 1;
     const iso_word *a =
         k->a + (columns ? row / ISO_PANEL * k->a_panel + row % ISO_PANEL : (size_t)row * row_step);
-    const iso_word *b = k->b + col / ISO_PANEL * k->b_panel + col % ISO_PANEL;
     vec sums[MICRO_ROWS][MICRO_VECS];
-    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++) sums[i][j] =
-        fix ? v_add_int(v_set_int(fix->rows[row + i]), v_load(&fix->cols[col + j * ISO_LANES])) : v_zero();
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++) sums[i][j] =
+        fix ? v_add_int(v_set_int(fix->rows[row + i]), v_load(&fix->cols[col % ISO_PANEL + j * ISO_LANES]))
+            : v_zero();
     for (int strip = 0; strip < k->strips;
          strip++, a += ISO_STRIP_WORDS * word_step, b += ISO_STRIP_WORDS * ISO_PANEL) {
         for (int line = 0; ahead.a && line < MICRO_ROWS * MICRO_VECS / 4;
@@ -59,8 +59,8 @@ V_INLINE void join_micro(bool columns, const corrections *fix, int rows, const b
             __builtin_prefetch(ahead.b, 0, 2);
         }
         if (!fix) {
-            _Pragma("GCC unroll 2") for (int w = 0; w < ISO_STRIP_WORDS; w++)
-                v_multiply_step(true, rows, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL, sums);
+            _Pragma("GCC unroll 2") for (int w = 0; w < ISO_STRIP_WORDS; w++) v_multiply_step(
+                true, MICRO_ROWS, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL, sums);
             continue;
         }
         _Pragma("GCC unroll 1") for (int w = 0; w < PARTNER - PAIRS; w++)
@@ -68,12 +68,12 @@ V_INLINE void join_micro(bool columns, const corrections *fix, int rows, const b
         {
             const int paired = w + half * (PARTNER - PAIRS), plain = PAIRS + w + half * PARTNER;
             winograd_step(a + paired * word_step, row_step, word_step, b + paired * ISO_PANEL, sums);
-            v_multiply_step(true, rows, MICRO_VECS, a + plain * word_step, row_step, b + plain * ISO_PANEL,
-                            sums);
+            v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + plain * word_step, row_step,
+                            b + plain * ISO_PANEL, sums);
         }
         winograd_step(a + (PAIRS - 1) * word_step, row_step, word_step, b + (PAIRS - 1) * ISO_PANEL, sums);
     }
-    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++)
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++)
     {
         float *c = &tile[row + i][col + j * ISO_LANES];
         const vec a_scale = v_set(k->a_scales[row + i]);
@@ -115,32 +115,34 @@ static void correct_rows(const iso_word *words, int count, int strips, int32_t *
 }
 
 /* Each panel of b stays in the nearest cache while all rows of a pass by it. */
-V_INLINE void join_block(bool columns, bool winograd, const block *k, const block *next, area at,
-                         iso_tile_values tile)
+V_INLINE void join_block(bool columns, bool winograd, const block *k, const block *next, const iso_panels *b,
+                         area at, iso_tile_values tile)
 {
     corrections fix;
     if (winograd && columns)
         correct_panels(k->a, k->a_panel, at.rows, k->strips, fix.rows);
     else if (winograd)
         correct_rows(k->a, at.rows, k->strips, fix.rows);
-    if (winograd)
-        correct_panels(k->b, k->b_panel, at.cols, k->strips, fix.cols);
-    for (int col = 0; col < at.cols; col += MICRO_VECS * ISO_LANES) {
-        const int panel = col / ISO_PANEL, offset = col % ISO_PANEL * ISO_BLOCK_WORDS;
-        fetcher ahead = {next->a + panel * next->a_panel + offset, next->b + panel * next->b_panel + offset};
-        for (int row = 0; row < at.rows; row += MICRO_ROWS) {
-            join_micro(columns, winograd ? &fix : NULL, MICRO_ROWS, k, row, col, ahead, tile);
-            ahead.a += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
-            ahead.b += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
-        }
+    for (int panel = 0, first = 0; first < at.cols; panel++, first += ISO_PANEL) {
+        wide_block wide;
+        const iso_word *words =
+            ISA(iso_read_block)(b, at.col + first, k->index, 0, k->strips * ISO_STRIP_WORDS, wide);
+        if (winograd)
+            correct_panels(words, 0, ISO_PANEL, k->strips, fix.cols);
+        fetcher ahead = {next->a + panel * next->a_panel, next->b + panel * b->panel_words};
+        for (int col = first; col < ISO_MIN(at.cols, first + ISO_PANEL); col += MICRO_VECS * ISO_LANES)
+            for (int row = 0; row < at.rows; row += MICRO_ROWS) {
+                join_micro(columns, winograd ? &fix : NULL, k, words + col - first, row, col, ahead, tile);
+                ahead.a += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
+                ahead.b += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
+            }
     }
 }
 
 static block block_of(const iso_view *a, const iso_panels *b, area at, int n)
 {
-    block k = {.b = iso_panel_word(b, at.col, n * ISO_BLOCK_WORDS),
-               .b_panel = b->depth * ISO_PANEL,
-               .strips = (int)ISO_MIN(ISO_BLOCK_WORDS, b->depth - n * ISO_BLOCK_WORDS) / ISO_STRIP_WORDS};
+    block k = {
+        .b = iso_panel_block(b, at.col, n), .index = n, .strips = iso_block_words(b, n) / ISO_STRIP_WORDS};
     if (a->type == ISO_ROW_PACK) {
         const iso_slabs slabs = iso_slabs_of(a);
         k.a = iso_slab_row(&slabs, n, at.row);
@@ -148,9 +150,9 @@ static block block_of(const iso_view *a, const iso_panels *b, area at, int n)
         k.a_panel = (size_t)ISO_PANEL * ISO_BLOCK_WORDS;
     } else {
         const iso_panels panels = iso_panels_of(a);
-        k.a = iso_panel_word(&panels, at.row, n * ISO_BLOCK_WORDS);
+        k.a = iso_panel_block(&panels, at.row, n);
         k.a_scales = panels.scales + n * panels.breadth + at.row;
-        k.a_panel = panels.depth * ISO_PANEL;
+        k.a_panel = panels.panel_words;
         k.b_scales = b->scales + n * b->breadth + at.col;
     }
     return k;
@@ -160,29 +162,28 @@ static block block_of(const iso_view *a, const iso_panels *b, area at, int n)
 static void join_few_rows(const iso_view *a, const iso_panels *b, area at, int first, int end, bool fresh,
                           iso_tile_values tile)
 {
-    enum { AHEAD = 1024 };
+    enum { CHAINS = 4 };
     const iso_slabs slabs = iso_slabs_of(a);
-    const int words = (int)b->depth;
     for (int col = 0; col < at.cols; col += ISO_PANEL)
-        for (int n = first; n < end; n++)
+        for (int n = first; n < end; n++) {
+            wide_block wide;
+            const int count = iso_block_words(b, n);
+            const iso_word *words = ISA(iso_read_block)(b, at.col + col, n, 0, count, wide);
             for (int row = 0; row < at.rows; row++) {
                 const iso_word *down = iso_slab_row(&slabs, n, at.row + row);
-                const iso_word *across = iso_panel_word(b, at.col + col, n * ISO_BLOCK_WORDS);
-                vec sums[2] = {v_zero(), v_zero()};
-                for (int w = 0; w < ISO_MIN(ISO_BLOCK_WORDS, words - n * ISO_BLOCK_WORDS);
-                     w++, across += ISO_PANEL)
-                    UNROLL for (int j = 0; j < 2; j++)
-                    {
-                        __builtin_prefetch(across + j * ISO_LANES + AHEAD, 0, 2);
-                        sums[j] = v_dot(sums[j], v_set_int(down[w]), v_load(across + j * ISO_LANES));
-                    }
                 const vec scale = v_set(*iso_slab_scale(&slabs, n, at.row + row));
-                UNROLL for (int j = 0; j < 2; j++)
-                {
-                    float *c = &tile[row][col + j * ISO_LANES];
-                    v_store(c, v_fma(v_from_int(sums[j]), scale, fresh && n == first ? v_zero() : v_load(c)));
+                for (int lane = 0; lane < ISO_PANEL; lane += ISO_LANES) {
+                    vec sums[CHAINS] = {v_zero(), v_zero(), v_zero(), v_zero()};
+                    for (int w = 0; w < count; w += CHAINS)
+                        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = v_dot(
+                            sums[i], v_set_int(down[w + i]), v_load(words + (w + i) * ISO_PANEL + lane));
+                    const vec part =
+                        v_from_int(v_add_int(v_add_int(sums[0], sums[1]), v_add_int(sums[2], sums[3])));
+                    float *c = &tile[row][col + lane];
+                    v_store(c, v_fma(part, scale, fresh && n == first ? v_zero() : v_load(c)));
                 }
             }
+        }
 }
 
 void ISA(iso_join_blocks)(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first,
@@ -195,18 +196,20 @@ void ISA(iso_join_blocks)(const iso_cpu *cpu, const iso_view *a, const iso_view 
         return;
     }
     const bool winograd = MICRO_VECS > 1 && cpu->winograd && at.rows >= ISO_LANES;
-    const int blocks = (int)ISO_CEIL_DIV(panels.depth, ISO_BLOCK_WORDS);
     for (int n = first; n < end; n++) {
         block k = block_of(a, &panels, at, n);
         k.fresh = fresh && n == first;
         /* After the last block comes, most often, the first of the next area along. */
         const area beside = {at.row, at.col + at.cols < (int)panels.breadth ? at.col + at.cols : 0};
-        const block next = n + 1 < blocks ? block_of(a, &panels, at, n + 1) : block_of(a, &panels, beside, 0);
-        if (winograd)
-            columns ? join_block(true, true, &k, &next, at, tile)
-                    : join_block(false, true, &k, &next, at, tile);
+        const block next =
+            n + 1 < (int)panels.blocks ? block_of(a, &panels, at, n + 1) : block_of(a, &panels, beside, 0);
+        if (winograd && columns)
+            join_block(true, true, &k, &next, &panels, at, tile);
+        else if (winograd)
+            join_block(false, true, &k, &next, &panels, at, tile);
+        else if (columns)
+            join_block(true, false, &k, &next, &panels, at, tile);
         else
-            columns ? join_block(true, false, &k, &next, at, tile)
-                    : join_block(false, false, &k, &next, at, tile);
+            join_block(false, false, &k, &next, &panels, at, tile);
     }
 }

@@ -153,8 +153,8 @@ static void store_run(const void *context, int task, const iso_worker *worker)
     const iso_slabs to = iso_slabs_of(cache);
     for (int head = 0; head < to.slabs; head++)
         ISA(iso_read_head)
-        (qkv, head_shape_of(call), call->attrs.heads.heads + head, run->row, run->count,
-         iso_slab_row(&to, head, row), to.width, iso_slab_scale(&to, head, row));
+    (qkv, head_shape_of(call), call->attrs.heads.heads + head, run->row, run->count,
+     iso_slab_row(&to, head, row), to.width, iso_slab_scale(&to, head, row));
 }
 
 void ISA(iso_cache_store)(const iso_call *call, const iso_cpu *cpu)

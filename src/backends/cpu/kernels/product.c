@@ -111,5 +111,5 @@ void ISA(iso_product_dw)(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
         ISA(iso_for_areas)
-        (call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
+    (call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
 }

@@ -1,44 +1,60 @@
 /* Packing weights, and making column packs from row packs. */
 #include "shared.h"
 
-/* Sixteen rows of a weight. Those past its end repeat the last, and pack as zeros. */
-V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panels *pack, int first)
+/* The scales of sixteen rows of a weight. */
+V_INLINE vec row_scales(iso_type type, const char *const *rows, int cols)
 {
-    const size_t unit = iso_value_bytes(type), step = w->cols * unit;
-    const int cols = w->cols;
-    const char *rows[ISO_LANES];
-    for (int i = 0; i < ISO_LANES; i++)
-        rows[i] = (const char *)w->data + ISO_MIN(first + i, w->rows - 1) * step;
-    const char *ahead = rows[ISO_LANES - 1] + step;
     vec squares = v_zero(), lanes[ISO_LANES];
     for (int block = 0; block < cols; block += ISO_BLOCK) {
         UNROLL for (int i = 0; i < ISO_LANES; i++) lanes[i] = v_set(ISO_ROW_FLOOR);
         for (int j = block; j < ISO_MIN(cols, block + ISO_BLOCK); j += ISO_LANES)
             UNROLL for (int i = 0; i < ISO_LANES; i++)
             {
-                const vec x = v_load_as(type, rows[i] + j * unit, cols - j);
+                const vec x = v_load_as(type, rows[i] + j * iso_value_bytes(type), cols - j);
                 lanes[i] = v_fma(x, x, lanes[i]);
             }
         squares = v_max_abs(v_sums(lanes), squares);
     }
-    const vec scales = v_norm_scale(squares),
-              usable = v_if_first(w->rows - first, v_usable(scales), v_zero());
-    float inverses[ISO_LANES];
-    v_store(pack->scales + first, scales);
-    v_store(inverses, v_inverse(scales));
-    for (int j = 0; j < 2 * (int)pack->depth; j += 2 * ISO_LANES) {
-        UNROLL for (int i = 0; i < ISO_LANES; i++, ahead += 2 * ISO_LANES * unit)
-        {
-            const vec a = v_load_as(type, rows[i] + j * unit, cols - j);
-            const vec b = v_load_as(type, rows[i] + (j + ISO_LANES) * unit, cols - j - ISO_LANES);
-            lanes[i] = v_narrow(v_round(a, v_set(inverses[i])), v_round(b, v_set(inverses[i])));
-            __builtin_prefetch(ahead, 0, 2);
-            __builtin_prefetch(ahead + 64, 0, 2);
+    return v_norm_scale(squares);
+}
+
+/* Rows past the weight's end repeat the last, and pack as zeros. */
+V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panels *pack, int first)
+{
+    const size_t unit = iso_value_bytes(type), step = w->cols * unit;
+    const char *rows[ISO_PANEL];
+    for (int i = 0; i < ISO_PANEL; i++)
+        rows[i] = (const char *)w->data + ISO_MIN(first + i, w->rows - 1) * step;
+    const char *ahead = rows[ISO_PANEL - 1] + step;
+    float inverses[ISO_PANEL];
+    vec usable[2];
+    for (int half = 0, i = 0; half < 2; half++, i += ISO_LANES) {
+        const vec scales = row_scales(type, rows + i, w->cols);
+        usable[half] = v_if_first(w->rows - first - i, v_usable(scales), v_zero());
+        v_store(pack->scales + first + i, scales);
+        v_store(inverses + i, v_inverse(scales));
+    }
+    for (int block = 0; block < (int)pack->blocks; block++) {
+        wide_block wide;
+        for (int square = 0; square < iso_block_words(pack, block) / 8; square++) {
+            const int word = square / 2 * ISO_LANES, lane = square % 2 * ISO_LANES,
+                      j = block * ISO_BLOCK + 2 * word;
+            const int left = w->cols - j;
+            vec lanes[ISO_LANES];
+            UNROLL for (int i = 0; i < ISO_LANES; i++, ahead += 2 * ISO_LANES * unit)
+            {
+                const vec a = v_load_as(type, rows[lane + i] + j * unit, left),
+                          inverse = v_set(inverses[lane + i]);
+                const vec b = v_load_as(type, rows[lane + i] + (j + ISO_LANES) * unit, left - ISO_LANES);
+                lanes[i] = v_narrow(v_round(a, inverse), v_round(b, inverse));
+                __builtin_prefetch(ahead, 0, 2);
+                __builtin_prefetch(ahead + ISO_LANES * unit, 0, 2);
+            }
+            v_transpose(lanes);
+            UNROLL for (int i = 0; i < ISO_LANES; i++) v_store(
+                wide + (word + i) * ISO_PANEL + lane, v_and(v_half_integers(lanes[i]), usable[square % 2]));
         }
-        v_transpose(lanes);
-        iso_word *words = iso_panel_word(pack, first, j / 2);
-        UNROLL for (int i = 0; i < ISO_LANES; i++)
-            v_store(words + i * ISO_PANEL, v_and(v_half_integers(lanes[i]), usable));
+        ISA(iso_write_block)(pack, first, block, wide);
     }
 }
 
@@ -47,11 +63,11 @@ static void pack_weight_panel(const void *context, int task, const iso_worker *w
     (void)worker;
     const iso_call *call = context;
     const iso_panels pack = iso_panels_of(&call->out[0]);
-    for (int first = task * ISO_PANEL; first < (task + 1) * ISO_PANEL; first += ISO_LANES)
-        if (call->in[0].type == ISO_F32)
-            pack_weight_rows(ISO_F32, &call->in[0], &pack, first);
-        else
-            pack_weight_rows(call->in[0].type == ISO_F16 ? ISO_F16 : ISO_BF16, &call->in[0], &pack, first);
+    if (call->in[0].type == ISO_F32)
+        pack_weight_rows(ISO_F32, &call->in[0], &pack, task * ISO_PANEL);
+    else
+        pack_weight_rows(call->in[0].type == ISO_F16 ? ISO_F16 : ISO_BF16, &call->in[0], &pack,
+                         task * ISO_PANEL);
 }
 
 void ISA(iso_pack_weight)(const iso_call *call, const iso_cpu *cpu)
@@ -72,15 +88,20 @@ static void repack_weight_panel(const void *context, int task, const iso_worker 
     const iso_call *call = context;
     const iso_panels from = iso_panels_of(&call->in[0]), to = iso_panels_of(&call->out[0]);
     const int rows = (int)from.breadth;
-    iso_word *panel = iso_panel_word(&to, task * ISO_PANEL, 0);
+    iso_word *panel = iso_panel_block(&to, task * ISO_PANEL, 0);
+    const int block = task * ISO_PANEL / ISO_BLOCK, word = task * ISO_LANES % ISO_BLOCK_WORDS;
+    wide_block wide = {0};
     float(*tile)[ISO_PANEL] = worker->scratch;
     vec squares[2] = {v_zero(), v_zero()}, inverse[2], usable[2];
     for (int first = 0; first < rows; first += ISO_BLOCK) {
         const int count = ISO_MIN(ISO_BLOCK, rows - first);
         for (int row = first; row < first + count; row += ISO_PANEL) {
-            const iso_word *words = iso_panel_word(&from, row, task * ISO_LANES);
-            for (int line = 0; line < ISO_PANEL; line++)
-                __builtin_prefetch(words + 4 * from.depth * ISO_PANEL + line * ISO_LANES, 0, 2);
+            const iso_word *ahead = iso_panel_block(&from, row + ISO_BLOCK, block);
+            __builtin_prefetch(ahead, 0, 2);
+            for (int line = 1; line <= 2 * ISO_NARROW_BITS; line++)
+                __builtin_prefetch(ahead + word * 2 * ISO_NARROW_BITS + line * ISO_LANES, 0, 2);
+            const iso_word *words =
+                ISA(iso_read_block)(&from, row, block, word, word + ISO_LANES, wide) + word * ISO_PANEL;
             ISA(iso_transpose)(words, ISO_PANEL, ISO_LANES, ISO_PANEL, panel + row * ISO_LANES, ISO_LANES);
         }
         UNROLL for (int half = 0; half < 2; half++)

@@ -67,6 +67,19 @@ void ISA(iso_swiglu_tile)(area at, iso_tile_values gate, iso_tile_values up);
 void ISA(iso_finish_swiglu_grad)(const iso_call *call, const iso_view *gate_up, area at,
                                  iso_tile_values *tiles);
 
+/* ---- Panels. ---- */
+
+/* One block of one panel, as [word][lane]. */
+typedef iso_word wide_block[ISO_BLOCK_WORDS * ISO_PANEL] __attribute__((aligned(64)));
+
+/* Gives a block in which the words from `first` to `end`, both multiples of 16, are valid: in place, or in
+ * `wide` if it is stored narrow. `panel` is a free index. */
+const iso_word *ISA(iso_read_block)(const iso_panels *p, int panel, int block, int first, int end,
+                                    wide_block wide);
+void ISA(iso_write_block)(const iso_panels *p, int panel, int block, const wide_block wide);
+
+void ISA(iso_export)(const iso_view *from, const iso_view *to);
+
 /* ---- Small products of words, for attention and for f32 arithmetic. ---- */
 
 typedef struct {

@@ -8,6 +8,7 @@
  *   v_dot                      sum + the two products of each lane's int16 halves, wrapping
  *   v_pair, v_narrow           the low halves of two vectors: interleaved, or one after the other
  *   v_half_integers            iso_half_integer on 32 int16
+ *   v_halves_set               a bit for each of 32 int16 that is not zero
  *   v_sum                      the lanes added at distances 8, 1, 2 and 4 */
 #ifndef ISO_CPU_SIMD_H
 #define ISO_CPU_SIMD_H

@@ -159,6 +159,12 @@ V_INLINE vec v_narrow(vec a, vec b)
     return (vec){narrow_one(a), narrow_one(b)};
 }
 
+V_INLINE uint32_t v_halves_set(vec a)
+{
+    const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(INTS(a.low), INTS(a.high)), 0xd8);
+    return ~(uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256()));
+}
+
 V_INLINE float v_sum(vec a)
 {
     __m256 x = _mm256_add_ps(a.low, a.high);

@@ -72,7 +72,7 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
                     scales);
             inverse[half] = v_inverse(scales), usable[half] = v_usable(scales);
         }
-        iso_word *words = iso_panel_word(pack, at.col + first, at.row / 2);
+        iso_word *words = iso_panel_block(pack, at.col + first, at.row / ISO_BLOCK);
         for (int i = 0; i < ISO_BLOCK; i += 2, words += ISO_PANEL)
             UNROLL for (int half = 0; half < 2; half++)
             {
