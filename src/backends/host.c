@@ -62,26 +62,17 @@ static size_t free_bytes(iso_backend *backend)
     return bytes;
 }
 
-enum { HUGE_PAGE = 2 << 20 };
-
-/* Pages cost nothing until they are touched. Huge ones spare the products most of their TLB misses. */
+/* Pages cost nothing until they are touched. Huge ones spare the kernels most of their faults and TLB
+ * misses, and neighbouring allocations that are made before either is touched can share them. */
 static iso_status allocate(iso_backend *backend, size_t bytes, void **memory)
 {
     (void)backend;
-    const size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0,
-                 size = ISO_ROUND_UP(bytes, (size_t)getpagesize());
-    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return iso_fail(ISO_NO_MEMORY, "out of memory: cannot get another %zu MiB",
                         ISO_CEIL_DIV(bytes, 1 << 20));
-    const size_t lead = slack ? -(uintptr_t)start % HUGE_PAGE : 0;
-    if (lead)
-        munmap(start, lead);
-    if (slack) {
-        munmap(start + lead + size, slack - lead);
-        madvise(start + lead, size, MADV_HUGEPAGE);
-    }
-    *memory = start + lead;
+    madvise(start, bytes, MADV_HUGEPAGE);
+    *memory = start;
     return ISO_OK;
 }
 

@@ -114,7 +114,6 @@ static iso_status upload_values(const loader *l, const iso_parameter *p, iso_typ
 
 static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
 {
-    ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack));
     iso_plan plan = {0};
     iso_tensor *pack =
         iso_weight_pack(&plan.graph, iso_external(&plan.graph, "", type, p->rows, p->cols, source));
@@ -129,26 +128,37 @@ static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, v
     return status;
 }
 
+static iso_status allocate_parameter(iso_model *model, iso_parameter *p)
+{
+    const iso_type type = iso_values_type(model, p);
+    iso_buffer_free(model->runtime, &p->values);
+    iso_buffer_free(model->runtime, &p->pack);
+    if (is_mapped(model, p))
+        p->values.data = (void *)p->slices[0].stored->data;
+    else if (type)
+        ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, type), &p->values));
+    return iso_holds_pack(model, p)
+               ? iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack)
+               : ISO_OK;
+}
+
+/* Reading a tensor maps some of its neighbours too, after they may have been released. */
+static void release_file(const iso_model *model)
+{
+    for (size_t i = 0; model->file && i < iso_safetensors_count(model->file); i++)
+        iso_release_pages(iso_safetensors_at(model->file, i)->data, iso_safetensors_at(model->file, i)->size);
+}
+
 static iso_status load_parameter(loader *l, iso_parameter *p)
 {
     iso_model *model = l->model;
     const iso_type type = iso_values_type(model, p);
-    iso_buffer_free(model->runtime, &p->values);
-    iso_buffer_free(model->runtime, &p->pack);
-    if (is_mapped(model, p)) {
-        p->values.data = (void *)p->slices[0].stored->data;
-    } else if (type) {
-        ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, type), &p->values));
+    if (type && !is_mapped(model, p))
         ISO_TRY(upload_values(l, p, type, p->values.data));
-    }
     if (!iso_holds_pack(model, p))
         return ISO_OK;
-    if (type) {
-        ISO_TRY(pack_from(model, p, type, &p->values.data));
-        if (is_mapped(model, p))
-            iso_stored_release(p->slices[0].stored, 0, iso_slice_count(&p->slices[0]));
-        return ISO_OK;
-    }
+    if (type)
+        return pack_from(model, p, type, &p->values.data);
     const size_t bytes = bytes_as(model, p, source_type(p));
     if (l->staging.bytes < bytes || l->staging.bytes > 8 * bytes + (64 << 20)) {
         iso_buffer_free(model->runtime, &l->staging);
@@ -164,10 +174,13 @@ iso_status iso_model_load(iso_model *model)
         return ISO_OK;
     loader l = {model, malloc(PIECE * sizeof(float))};
     iso_status status = l.piece ? ISO_OK : iso_no_memory();
+    for (int i = 0; !status && i < model->parameter_count; i++)
+        status = allocate_parameter(model, &model->parameters[i]);
     /* Backwards, so that the head, which needs the most staging, is done while memory is still empty. */
     for (int i = model->parameter_count; !status && i-- > 0;)
         status = load_parameter(&l, &model->parameters[i]);
     iso_buffer_free(model->runtime, &l.staging);
+    release_file(model);
     free(l.piece);
     model->loaded = !status;
     return status;
