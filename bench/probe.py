@@ -1,9 +1,12 @@
-"""Talks to isobit-probe (tools/probe.c), for the benchmarks and the tests."""
+"""Talks to isobit-probe (tools/probe.c) and to trainers, for the benchmarks and the tests."""
 
 import argparse
 import json
+import os
 import subprocess
+import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,3 +47,23 @@ def ask(build: Path, requests: Iterable[Mapping[str, object]], **options: object
         check=True,
     )
     return [json.loads(line) for line in finished.stdout.splitlines()]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_mib: float
+    step_seconds: list[float]
+
+
+def run_trainer(command: list[str], environment: Mapping[str, str]) -> Run:
+    """Runs a trainer that prints a line of JSON with each step's "seconds"."""
+    started = time.perf_counter()
+    with subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        steps = [json.loads(line)["seconds"] for line in child.stdout]
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return Run(time.perf_counter() - started, usage.ru_maxrss / 1024, steps)

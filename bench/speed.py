@@ -11,7 +11,6 @@ import json
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -49,16 +48,9 @@ class Training:
         return {"model": self.model, "init": self.init, "threads": threads, **shape}
 
     def time(self, command: list[str], environment: dict[str, str]) -> Sample:
-        """Runs a trainer that prints a line of JSON with each step's "seconds"."""
-        with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as child:
-            assert child.stdout
-            seconds = [json.loads(line)["seconds"] for line in child.stdout]
-            _, status, usage = os.wait4(child.pid, 0)
-            child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode:
-            raise subprocess.CalledProcessError(child.returncode, command)
-        step = statistics.median(seconds[self.warm_up :])
-        return Sample(self.batch_size * self.seq_len / step, usage.ru_maxrss / 1024)
+        run = probe.run_trainer(command, environment)
+        step = statistics.median(run.step_seconds[self.warm_up :])
+        return Sample(self.batch_size * self.seq_len / step, run.peak_mib)
 
 
 def log(text: str) -> None:
