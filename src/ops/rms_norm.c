@@ -1,29 +1,19 @@
 /* y = x / rms(x) * weight, over a whole row or over each of its query and key heads. */
+#include "ops/rms_norm.h"
+
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "ops/rules.h"
 
-/* A row starts with spans of this many columns, each normalized alone. Any others pass through. */
-static int span_width(const iso_call *call)
-{
-    return call->attrs.heads.head_size ? call->attrs.heads.head_size : call->in[0].cols;
-}
-
-/* The weight of a head norm is the query heads' and then the key heads'. */
-static const float *span_weight(const iso_call *call, int span)
-{
-    return iso_row(&call->in[1], 0) + (span < call->attrs.heads.heads ? 0 : call->attrs.heads.head_size);
-}
-
 static iso_status rms_norm(const iso_call *call)
 {
-    const int width = span_width(call);
+    const int width = iso_span_width(call);
     for (int row = 0; row < iso_live(&call->in[0]); row++) {
         const float *x = iso_row(&call->in[0], row);
         float *y = memcpy(iso_row(&call->out[0], row), x, call->in[0].cols * sizeof *y);
         for (int span = 0; span < call->out[1].cols; span++, x += width, y += width) {
-            const float *weight = span_weight(call, span);
+            const float *weight = iso_span_weight(call, span);
             const float inverse =
                 iso_inverse_rms(iso_row_dot(x, x, width, ISO_ROW_FLOOR), width, call->attrs.scalar);
             iso_row(&call->out[1], row)[span] = inverse;
@@ -36,7 +26,7 @@ static iso_status rms_norm(const iso_call *call)
 
 static void sum_weight_gradient(const iso_call *call)
 {
-    const int width = span_width(call), live = iso_live(&call->in[0]);
+    const int width = iso_span_width(call), live = iso_live(&call->in[0]);
     for (int tile = 0; tile * ISO_BLOCK < live; tile++)
         for (int col = 0; col < call->out[1].cols; col++) {
             float a[ISO_BLOCK], b[ISO_BLOCK];
@@ -50,7 +40,7 @@ static void sum_weight_gradient(const iso_call *call)
 
 static iso_status rms_norm_grad(const iso_call *call)
 {
-    const int width = span_width(call);
+    const int width = iso_span_width(call);
     float *normed = calloc(width, sizeof *normed);
     if (!normed)
         return iso_no_memory();
@@ -59,7 +49,7 @@ static iso_status rms_norm_grad(const iso_call *call)
         float *dx =
             memcpy(iso_row(&call->out[0], row), iso_row(&call->in[3], row), call->in[0].cols * sizeof *dx);
         for (int span = 0; span < call->in[2].cols; span++, x += width, dx += width) {
-            const float *weight = span_weight(call, span), inverse = iso_row(&call->in[2], row)[span];
+            const float *weight = iso_span_weight(call, span), inverse = iso_row(&call->in[2], row)[span];
             for (int col = 0; col < width; col++) {
                 normed[col] = x[col] * inverse;
                 dx[col] *= weight[col];

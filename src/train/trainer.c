@@ -152,7 +152,11 @@ static iso_status fit_memory(iso_trainer *t)
 {
     iso_trainer_options *o = &t->options;
     const int bin_rows = ISO_ROUND_UP(o->seq_len, ISO_BLOCK);
-    const int asked = o->micro_batch ? o->micro_batch : t->model->runtime->backend->pass_rows / bin_rows;
+    const iso_backend *backend = t->model->runtime->backend;
+    /* Long passes spare the traffic of adding up gradients. An adapter's are small, so on a CPU, which needs
+     * no more rows to be busy, passes of half the length are as fast in much less memory. */
+    const int rows = backend->pass_rows / (t->model->adapter.rank && backend->host_memory ? 2 : 1);
+    const int asked = o->micro_batch ? o->micro_batch : rows / bin_rows;
     o->micro_batch = ISO_MAX(1, ISO_MIN(asked, ISO_MIN(o->batch_size, MAX_PASS_ROWS / bin_rows)));
     for (;;) {
         const iso_status status = plan_training(t);

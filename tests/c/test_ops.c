@@ -37,6 +37,7 @@ typedef struct test_case {
     /* A whole model. */
     const char *config;
     iso_trainer_options training;
+    iso_lora_options lora;
 } test_case;
 
 static uint32_t draws;
@@ -188,7 +189,7 @@ static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
     options.weight_decay = 0.1, options.max_grad_norm = 1;
     scratch_json("config.json", "{'initializer_range': 0.15, %s}", c->config);
     iso_model *model;
-    const iso_model_options model_options = {.math = math, .init = true};
+    const iso_model_options model_options = {.math = math, .init = true, .lora = c->lora};
     expect_ok(iso_model_open(runtime, scratch_folder(), &model_options, &model));
 
     static int32_t ids[MOST_DOCUMENTS][MOST_TOKENS];
@@ -277,6 +278,10 @@ static const test_case cases[] = {
     {"train/odd", run_model, .config = ODD, .training = {150, 8, .groups = 2, .micro_batch = 1}},
     {"train/heads_160", run_model, .config = HEADS_160, .training = {100, 3}},
     {"train/head_norm", run_model, .config = NORMED, .training = {200, 2}},
+    {"train/lora", run_model, .config = HEADS_64, .training = {200, 3}, .lora = {16}},
+    {"train/lora_odd", run_model, .config = ODD, .training = {150, 4, .micro_batch = 1},
+     .lora = {3, .targets = "all-linear,embed_tokens,lm_head"}},
+    {"infer/lora", run_model, .config = HEADS_64, .training = {100, 2}, .lora = {16}},
     {"infer/head_norm", run_model, .config = NORMED, .training = {200, 2}},
     {"infer/heads_64", run_model, .config = HEADS_64, .training = {700, 3}},
     {"infer/heads_128", run_model, .config = HEADS_128, .training = {200, 3}},

@@ -30,7 +30,8 @@ void ISA(iso_for_areas)(const iso_call *call, const iso_cpu *cpu, int rows, int 
     const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
                             call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
     const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
-                               call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD;
+                               call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD ||
+                               call->kind == ISO_OP_HEAD_NORM_GRAD;
     const int wanted = 6 * (iso_pool_threads(cpu->pool) - 1);
     while (area_count(&t) < wanted && !whole_rows && t.width > ISO_PANEL)
         t.width /= 2;
