@@ -76,7 +76,8 @@ iso_status iso_lay_out(const iso_graph *g, const iso_steps *steps, const iso_bac
     const size_t count = g->tensors.count + steps->count;
     region *regions = calloc(count + 1, sizeof *regions);
     layout->offsets = calloc(count + 1, sizeof *layout->offsets);
-    if (!regions || !layout->offsets) {
+    layout->last_steps = calloc(count + 1, sizeof *layout->last_steps);
+    if (!regions || !layout->offsets || !layout->last_steps) {
         free(regions);
         return iso_no_memory();
     }
@@ -86,6 +87,8 @@ iso_status iso_lay_out(const iso_graph *g, const iso_steps *steps, const iso_bac
     layout->output_bytes = start - layout->input_bytes;
 
     find_lifetimes(g, steps, backend, regions);
+    for (size_t i = 0; i < g->tensors.count; i++)
+        layout->last_steps[i] = regions[i].last;
     qsort(regions, count, sizeof *regions, largest_first);
     /* Each goes into the lowest gap that fits. The regions before it are placed, and kept in address order.
      */

@@ -6,6 +6,7 @@
 
 typedef struct {
     size_t *offsets; /* of each tensor, and then of each step's scratch; the owner frees it */
+    int *last_steps; /* that need each temporary tensor; the owner frees it */
     size_t input_bytes, output_bytes, bytes; /* the inputs come first, then the outputs, then the rest */
 } iso_layout;
 

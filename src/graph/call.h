@@ -131,6 +131,8 @@ typedef struct iso_call {
     iso_op_kind kind;
     iso_attrs attrs;
     iso_view in[ISO_INPUTS], out[ISO_OUTPUTS];
+    /* For how many calls after this one each output is needed; INT_MAX if it is not a temporary. */
+    int needed_for[ISO_OUTPUTS];
     void *scratch; /* as many bytes as the back end asked for, holding anything */
     /* Runs the call on the reference layouts. NULL if it is fused. */
     iso_status (*reference)(const struct iso_call *call);

@@ -1,5 +1,6 @@
 #include "runtime/plan.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -47,8 +48,13 @@ static iso_call bind_step(const iso_plan *plan, size_t index)
     iso_call call = {step->kind, step->node.attrs};
     for (int i = 0; i < ISO_INPUTS; i++)
         call.in[i] = iso_plan_view(plan, step->node.in[i]);
-    for (int i = 0; i < ISO_OUTPUTS; i++)
-        call.out[i] = iso_plan_view(plan, step->node.out[i]);
+    for (int i = 0; i < ISO_OUTPUTS; i++) {
+        const iso_tensor *t = step->node.out[i];
+        call.out[i] = iso_plan_view(plan, t);
+        if (t)
+            call.needed_for[i] =
+                t->storage == ISO_TEMPORARY ? plan->layout.last_steps[t->index] - (int)index : INT_MAX;
+    }
     call.scratch = plan->arena + plan->layout.offsets[plan->graph.tensors.count + index];
     call.reference = step->part_count == 1 ? step->node.op->reference : NULL;
     return call;
@@ -87,6 +93,7 @@ void iso_plan_free(iso_plan *plan)
     free(plan->calls);
     free(plan->mirror);
     free(plan->layout.offsets);
+    free(plan->layout.last_steps);
     free(plan->steps.items);
     iso_graph_free(&plan->graph);
     *plan = (iso_plan){0};

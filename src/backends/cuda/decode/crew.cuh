@@ -11,24 +11,34 @@ namespace iso::decode
 enum { WARP = 32, CREW = 256, CREW_WARPS = CREW / WARP };
 enum { CHAINS = 16, CHAIN = ISO_BLOCK / CHAINS, HALVES = CREW / CHAINS };
 
+/* threadIdx.x, which the compiler cannot move: it would compute what every stage derives from it ahead of
+ * the loop over stages, and run out of registers. */
+__device__ inline unsigned thread()
+{
+    unsigned index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < 1024);
+    return index;
+}
+
 __device__ inline int lane()
 {
-    return threadIdx.x % WARP;
+    return thread() % WARP;
 }
 
 __device__ inline int warp()
 {
-    return threadIdx.x / WARP;
+    return thread() / WARP;
 }
 
 __device__ inline int half_lane()
 {
-    return threadIdx.x % CHAINS;
+    return thread() % CHAINS;
 }
 
 __device__ inline int half_warp()
 {
-    return threadIdx.x / CHAINS;
+    return thread() / CHAINS;
 }
 
 __device__ inline void sync_crew()
@@ -129,7 +139,7 @@ template <int COUNT> struct chain {
         const float inverse = 1 / scale;
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            to[col(i)] = __float2half_rn(iso_round(v[i], inverse));
+            to[col(i)] = __float2half_rn(scale != scale ? 0 : iso_round(v[i], inverse));
     }
 };
 

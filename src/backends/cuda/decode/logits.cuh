@@ -64,7 +64,7 @@ struct logit_row {
     {
         float most = -INFINITY;
 #pragma unroll 4
-        for (int block = threadIdx.x; block < blocks(); block += CREW)
+        for (int block = thread(); block < blocks(); block += CREW)
             most = iso_max(summaries[block].most, most);
         return combine_crew(most, [](float a, float b) { return iso_max(a, b); });
     }
@@ -92,7 +92,7 @@ struct logit_row {
             return first_with(most);
         uint64_t total = 0;
 #pragma unroll 4
-        for (int block = threadIdx.x; block < blocks(); block += CREW)
+        for (int block = thread(); block < blocks(); block += CREW)
             total += weights[block];
         total = combine_crew(total, [](uint64_t a, uint64_t b) { return a + b; });
         if (!total)
@@ -130,7 +130,7 @@ struct logit_row {
     {
         int id = INT_MAX;
 #pragma unroll 4
-        for (int block = threadIdx.x; block < blocks(); block += CREW)
+        for (int block = thread(); block < blocks(); block += CREW)
             if (const block_summary part = summaries[block]; part.most == most)
                 id = min(part.likeliest, id);
         id = combine_crew(id, [](int a, int b) { return min(a, b); });
