@@ -144,6 +144,9 @@ iso_tensor *iso_llama_body(iso_llama *llama, const iso_model *model, iso_llama_s
         x->remade = false;
     }
     g->remakes = false;
+    for (int i = 0; model->runtime->backend->remakes_weights && i < model->parameter_count; i++)
+        if (llama->values[i] && llama->values[i]->row_pack)
+            llama->values[i]->row_pack->remade = true;
     return normalize(llama, x, model->final_norm);
 }
 

@@ -22,12 +22,22 @@ static void add_chunk(iso_pass *pass, iso_tensor *hidden, int rows)
         g->status = iso_push(&pass->chunks, chunk);
 }
 
+static int head_rows(const iso_model *model)
+{
+    const iso_backend *backend = model->runtime->backend;
+    int rows = backend->head_rows;
+    while (backend->most_logits && (size_t)rows * model->config.vocab > backend->most_logits &&
+           rows % (2 * ISO_BLOCK) == 0)
+        rows /= 2;
+    return rows;
+}
+
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
                     const iso_buffer *rope, bool differentiated)
 {
     const int bin_rows = ISO_ROUND_UP(options->seq_len, ISO_BLOCK), rows = options->micro_batch * bin_rows;
     const int group_bins = ISO_CEIL_DIV(options->batch_size, options->groups);
-    const int chunk_rows = ISO_MIN(rows, model->runtime->backend->head_rows);
+    const int chunk_rows = ISO_MIN(rows, head_rows(model));
     const int groups_per_chunk = chunk_rows / bin_rows / group_bins;
     pass->bins = options->micro_batch;
     pass->whole_groups = pass->bins >= group_bins;

@@ -15,7 +15,7 @@ namespace iso
 namespace
 {
 
-enum { OLDEST_CAPABILITY = 75, STAGING_BYTES = 4 << 20, PASS_ROWS = 32768, HEAD_ROWS = 4096 };
+enum { OLDEST_CAPABILITY = 75, STAGING_BYTES = 4 << 20 };
 
 const char *const path_names[] = {"fma", "mma", "wgmma"};
 
@@ -88,7 +88,12 @@ iso_status allocate(iso_backend *backend, size_t bytes, void **memory)
 {
     cuda_backend &self = enter(backend);
     char *start;
-    CUDA_TRY(cudaMalloc(&start, bytes + ISO_ALIGNMENT), "allocating memory");
+    CUDA_TRY(cudaMalloc(&start, bytes), "allocating memory");
+    /* Asking for more at once would cost most large tensors a page of 2 MiB. */
+    if ((uintptr_t)start % ISO_ALIGNMENT) {
+        cudaFree(start);
+        CUDA_TRY(cudaMalloc(&start, bytes + ISO_ALIGNMENT), "allocating memory");
+    }
     *memory = (void *)ISO_ROUND_UP((uintptr_t)start, ISO_ALIGNMENT);
     self.starts[*memory] = start;
     CUDA_TRY(cudaMemsetAsync(*memory, 0, bytes, self.stream), "clearing memory");
@@ -242,8 +247,10 @@ iso_status open_device(cuda_backend &self)
 
 void fill_interface(iso_backend &backend)
 {
-    backend.pass_rows = getenv("ISOBIT_PASS") ? atoi(getenv("ISOBIT_PASS")) : PASS_ROWS;
-    backend.head_rows = getenv("ISOBIT_HEAD") ? atoi(getenv("ISOBIT_HEAD")) : HEAD_ROWS;
+    backend.pass_rows = 32768;
+    backend.head_rows = 4096;
+    backend.most_logits = 1 << 28;
+    backend.remakes_weights = true;
     backend.view_bytes = view_bytes;
     backend.scratch_bytes = [](const iso_backend *self, const iso_call *call) {
         return scratch_bytes(device_of(self), *call);

@@ -7,7 +7,7 @@ namespace iso
 namespace
 {
 
-enum { THREADS = 128, ID_VALUES = 4 };
+enum { THREADS = 128, ID_VALUES = 4, JOIN_THREADS = 512, JOIN_TILES = 256 };
 
 /* One value of a parameter's gradient, as iso_join_groups sums it. Tiles that add nothing may be skipped. */
 struct grouped_sum {
@@ -50,21 +50,37 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) column_sums(const __grid_cons
     t.store_columns(call.out[0], sum);
 }
 
-__global__ void join_tiles(const __grid_constant__ iso_call call)
+/* A chain is one addition after another, so all warps fetch for the first, which has a lane for each column.
+ */
+__global__ void __launch_bounds__(JOIN_THREADS) join_tiles(const __grid_constant__ iso_call call)
 {
-    enum { AHEAD = 16 };
+    __shared__ float terms[JOIN_TILES][32];
+    __shared__ int groups[JOIN_TILES];
     const iso_axis *axis = (const iso_axis *)call.in[1].data;
-    const int col = blockIdx.x * THREADS + threadIdx.x, tiles = iso_live_tiles(axis);
-    if (col >= call.in[0].cols)
-        return;
+    const int lane = threadIdx.x % 32, col = blockIdx.x * 32 + lane, tiles = iso_live_tiles(axis);
+    const bool inside = col < call.in[0].cols, adds = inside && threadIdx.x < 32;
     grouped_sum sum;
-    sum.open(call, axis, col);
-#pragma unroll AHEAD
-    for (int tile = 0; tile < tiles; tile++) {
-        sum.move_to(axis->tiles[tile].group);
-        sum.chain += iso_row(&call.in[0], tile)[col];
+    if (adds)
+        sum.open(call, axis, col);
+    for (int first = 0; first < tiles; first += JOIN_TILES) {
+        const int count = min(tiles - first, JOIN_TILES);
+#pragma unroll
+        for (int turn = 0; turn < JOIN_TILES; turn += JOIN_THREADS / 32)
+            if (const int n = turn + threadIdx.x / 32; inside && n < count)
+                terms[n][lane] = iso_row(&call.in[0], first + n)[col];
+        if ((int)threadIdx.x < count)
+            groups[threadIdx.x] = axis->tiles[first + threadIdx.x].group;
+        __syncthreads();
+        if (adds)
+#pragma unroll 8
+            for (int n = 0; n < count; n++) {
+                sum.move_to(groups[n]);
+                sum.chain += terms[n][lane];
+            }
+        __syncthreads();
     }
-    sum.close(call, axis, col);
+    if (adds)
+        sum.close(call, axis, col);
 }
 
 /* A block sums some columns of the rows of one id. */
@@ -103,7 +119,7 @@ const registration kernels[] = {
            }},
     kernel{GENERAL, is_kind<ISO_OP_JOIN_TILES>,
            [](launcher &on, const iso_call &call) {
-               on.launch(join_tiles, ISO_CEIL_DIV(call.in[0].cols, THREADS), THREADS, 0, call);
+               on.launch(join_tiles, ISO_CEIL_DIV(call.in[0].cols, 32), JOIN_THREADS, 0, call);
            }},
     kernel{GENERAL, is_kind<ISO_OP_GATHER_GRAD>,
            [](launcher &on, const iso_call &call) {
