@@ -13,7 +13,8 @@ typedef struct iso_program iso_program;
 /* A back end's own state follows this struct. Every function has finished its work when it returns. */
 struct iso_backend {
     char description[128];
-    bool host_memory; /* kernels can read any host pointer */
+    bool host_memory;   /* kernels can read any host pointer */
+    bool adds_products; /* its products of packs take a twin */
     /* Sizes that suit the device. They change no bit. */
     int pass_rows; /* tokens in one pass */
     int head_rows; /* rows of logits held at once; a multiple of 128 */

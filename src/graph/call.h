@@ -109,6 +109,11 @@ typedef enum {
 
 enum { ISO_ADDEND = 5, ISO_INPUTS, ISO_ROWS = 3, ISO_COLUMNS, ISO_OUTPUTS };
 
+/* If a back end `adds_products`, a product or dX, fused with SwiGLU or not, may have a twin: a second
+ * product, of these two inputs and without bias, which is added to its result before anything else happens to
+ * that. */
+enum { ISO_TWIN_ROWS = 3, ISO_TWIN_WEIGHT };
+
 enum { ISO_SQUARES_CHUNK = ISO_BLOCK * ISO_BLOCK };
 
 typedef struct {
@@ -141,6 +146,12 @@ typedef struct iso_call {
 ISO_INLINE int iso_live(const iso_view *view)
 {
     return view->axis ? view->axis->live : view->rows;
+}
+
+ISO_INLINE bool iso_has_twin(const iso_call *call)
+{
+    const iso_type type = call->in[ISO_TWIN_WEIGHT].type;
+    return type == ISO_WEIGHT_ROWS || type == ISO_WEIGHT_COLUMNS;
 }
 
 /* Whichever of a tail's outputs is present. They have one shape and one axis. */

@@ -84,6 +84,32 @@ static iso_step *merge(const fuser *f, iso_step merged, iso_step *first, iso_ste
     return home;
 }
 
+static bool is_bare_product(const iso_step *step)
+{
+    return step && step->part_count == 1 &&
+           (step->kind == ISO_OP_PRODUCT || step->kind == ISO_OP_PRODUCT_DX) &&
+           step->node.in[0]->type == ISO_ROW_PACK;
+}
+
+/* Of two products that are only added together, as an adapter's is to its base's, the shallower becomes the
+ * other's twin, and neither result goes through memory. */
+static iso_step *fuse_twins(const fuser *f, iso_step *add, iso_step *earlier, iso_step *later)
+{
+    const bool swapped = earlier->node.in[0]->cols > later->node.in[0]->cols;
+    const iso_node *twin = &(swapped ? later : earlier)->node;
+    if (earlier->kind != later->kind || twin->in[2] || !has_one_reader(f, earlier->node.out[0]))
+        return add;
+    iso_step merged = *(swapped ? earlier : later);
+    merged.node.in[ISO_TWIN_ROWS] = twin->in[0];
+    merged.node.in[ISO_TWIN_WEIGHT] = twin->in[1];
+    merged.node.out[0] = add->node.out[0];
+    merged.parts[merged.part_count++] = (swapped ? later : earlier)->parts[0];
+    iso_step *home = merge(f, merged, later, add, later);
+    if (home != add)
+        earlier->part_count = 0;
+    return home;
+}
+
 /* A sum joins the step that makes its later operand; the earlier one is ready by then. */
 static iso_step *fuse_add(const fuser *f, iso_step *add)
 {
@@ -94,6 +120,10 @@ static iso_step *fuse_add(const fuser *f, iso_step *add)
     iso_step *source = source_of(f, x, add);
     if (!source || a == b || !has_one_reader(f, x) || source->node.in[ISO_ADDEND] || has_packs(source))
         return add;
+    iso_step *other = source_of(f, addend, add);
+    if (f->backend->adds_products && is_bare_product(source) && is_bare_product(other) &&
+        fuse_twins(f, add, other, source) != add)
+        return source;
     iso_step merged = *source;
     merged.node.in[ISO_ADDEND] = addend;
     merged.node.out[0] = add->node.out[0];
@@ -220,7 +250,8 @@ void iso_describe_step(const iso_step *step, char *text, size_t size)
     const iso_node *node = &step->node;
     const iso_call shapes = iso_call_shapes(step->kind, node);
     const iso_view *from = &shapes.in[0], *to = iso_result(&shapes);
-    snprintf(text, size, "%s%s%s%s [%d, %d] -> [%d, %d]", names[step->kind],
-             node->in[ISO_ADDEND] ? "+add" : "", node->out[ISO_ROWS] ? "+rows" : "",
-             node->out[ISO_COLUMNS] ? "+columns" : "", from->rows, from->cols, to->rows, to->cols);
+    snprintf(text, size, "%s%s%s%s%s [%d, %d] -> [%d, %d]", names[step->kind],
+             iso_has_twin(&shapes) ? "+twin" : "", node->in[ISO_ADDEND] ? "+add" : "",
+             node->out[ISO_ROWS] ? "+rows" : "", node->out[ISO_COLUMNS] ? "+columns" : "", from->rows,
+             from->cols, to->rows, to->cols);
 }

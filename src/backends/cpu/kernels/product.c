@@ -46,13 +46,27 @@ static void multiply_weight(const iso_call *call, const iso_cpu *cpu, area at, i
         }
 }
 
+/* A twin has packs, so the last two tiles are free. */
+static void multiply_with_twin(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values c,
+                               iso_tile_values *tiles)
+{
+    multiply_weight(call, cpu, at, c, tiles);
+    if (!iso_has_twin(call))
+        return;
+    const iso_call twin = {call->kind, .in = {call->in[ISO_TWIN_ROWS], call->in[ISO_TWIN_WEIGHT]}};
+    multiply_weight(&twin, cpu, at, tiles[2], tiles);
+    for (int i = 0; i < at.rows; i++)
+        for (int j = 0; j < at.cols; j += ISO_LANES)
+            v_store(&c[i][j], v_add(v_load(&c[i][j]), v_load(&tiles[2][i][j])));
+}
+
 static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     const iso_view *kept = &call->out[1];
     for (int part = 0; part < 2; part++) {
         const area half = {at.row, at.col + part * call->in[1].rows / 2, at.rows,
                            kept->type ? ISO_BLOCK : at.cols};
-        multiply_weight(call, cpu, half, tiles[part], tiles);
+        multiply_with_twin(call, cpu, half, tiles[part], tiles);
         if (kept->type)
             ISA(iso_pack_rows)(kept, half, tiles[part], NULL);
     }
@@ -62,7 +76,7 @@ static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_t
 
 static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
-    multiply_weight(call, cpu, at, tiles[0], tiles);
+    multiply_with_twin(call, cpu, at, tiles[0], tiles);
     if (call->kind == ISO_OP_DX_SWIGLU_GRAD)
         ISA(iso_finish_swiglu_grad)(call, &call->in[2], at, tiles);
     else
