@@ -46,4 +46,4 @@ if [ $differing = 1 ]; then
     echo "The digests differ. That is a fault in isobit: please report it, with this output." >&2
     exit 1
 fi
-echo "All equal: this machine made the same bits as every other."
+echo "All three runs gave the digest in README.md."
