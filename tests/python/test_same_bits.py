@@ -74,8 +74,8 @@ def trained(make_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", TRAINING_WAYS)
-@pytest.mark.parametrize("math", MATHS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("math", ["x16", pytest.param("f32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", [pytest.param("full", marks=pytest.mark.slow), "ragged"])
 def test_training_does_not_depend_on_the_machine_or_schedule(isobit, trained, recipe, math, way):
     assert trained(isobit, recipe, math, way) == trained(isobit, recipe, math)
 
