@@ -171,8 +171,8 @@ static void attend(const void *context, int task, const iso_worker *worker)
 {
     const iso_call *call = context;
     const iso_heads *h = &call->attrs.heads;
-    const int runs = iso_live(&call->in[1]), kv_head = task / runs, group = h->heads / h->kv_heads;
-    const iso_run *run = (const iso_run *)call->in[1].data + task % runs;
+    const int kv_head = task % h->kv_heads, group = h->heads / h->kv_heads;
+    const iso_run *run = (const iso_run *)call->in[1].data + task / h->kv_heads;
     carver c = {call->scratch, ISA(iso_attention_scratch)(call, worker->index) / sizeof(float)};
     workspace w = carve_workspace(call, &c);
     w.lanes = run->count * group;

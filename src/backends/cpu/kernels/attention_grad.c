@@ -283,8 +283,8 @@ static void take_document(const void *context, int task, const iso_worker *worke
 {
     const iso_call *call = context;
     const iso_heads *h = &call->attrs.heads;
-    const int runs = iso_live(&call->in[1]), head = task / runs;
-    const iso_run *first = (const iso_run *)call->in[1].data + task % runs;
+    const int head = task % h->heads;
+    const iso_run *first = (const iso_run *)call->in[1].data + task / h->heads;
     if (!first->length || first->position)
         return;
     const workspace w = workspace_of(call, worker);
