@@ -34,7 +34,7 @@ target_link_libraries(isobit PUBLIC PkgConfig::LIBRARIES ${CSV_LIBRARY} Threads:
 
 # The vector kernels are one source, compiled once for each instruction set and chosen at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(vnni ${avx512} -mavx512vnni)
   file(GLOB sources CONFIGURE_DEPENDS src/backends/cpu/kernels/*.c)

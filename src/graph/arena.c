@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 
+enum { SMALL_ARENA = 128 << 20 };
+
 typedef struct {
     size_t bytes, offset;
     int first, last; /* steps; first > last if it is never used */
@@ -58,6 +60,28 @@ static int largest_first(const void *left, const void *right)
     return a->index < b->index ? -1 : 1;
 }
 
+/* Each region, largest first, goes into the lowest gap that fits. Returns the end of the highest. */
+static size_t place(region *regions, size_t count, size_t start, bool only_equals_share)
+{
+    size_t end = start;
+    qsort(regions, count, sizeof *regions, largest_first);
+    /* The regions before the next are placed, and kept in address order. */
+    for (size_t n = 0; n < count && regions[n].bytes; n++) {
+        region next = regions[n];
+        next.bytes = ISO_ROUND_UP(next.bytes, ISO_ALIGNMENT);
+        next.offset = start;
+        for (size_t i = 0; i < n && regions[i].offset < next.offset + next.bytes; i++)
+            if ((regions[i].first <= next.last && next.first <= regions[i].last) || (only_equals_share && regions[i].bytes != next.bytes))
+                next.offset = ISO_MAX(next.offset, regions[i].offset + regions[i].bytes);
+        size_t at = n;
+        for (; at > 0 && regions[at - 1].offset > next.offset; at--)
+            regions[at] = regions[at - 1];
+        regions[at] = next;
+        end = ISO_MAX(end, next.offset + next.bytes);
+    }
+    return end;
+}
+
 static size_t place_in_line(const iso_graph *g, iso_storage storage, const iso_backend *backend, size_t at,
                             size_t *offsets)
 {
@@ -82,30 +106,19 @@ iso_status iso_lay_out(const iso_graph *g, const iso_steps *steps, const iso_bac
         return iso_no_memory();
     }
     layout->input_bytes = place_in_line(g, ISO_INPUT, backend, 0, layout->offsets);
-    const size_t start = layout->bytes =
-        place_in_line(g, ISO_OUTPUT, backend, layout->input_bytes, layout->offsets);
+    const size_t start = place_in_line(g, ISO_OUTPUT, backend, layout->input_bytes, layout->offsets);
     layout->output_bytes = start - layout->input_bytes;
 
     find_lifetimes(g, steps, backend, regions);
     for (size_t i = 0; i < g->tensors.count; i++)
         layout->last_steps[i] = regions[i].last;
-    qsort(regions, count, sizeof *regions, largest_first);
-    /* Each goes into the lowest gap that fits. The regions before it are placed, and kept in address order.
-     */
-    for (size_t n = 0; n < count && regions[n].bytes; n++) {
-        region next = regions[n];
-        next.bytes = ISO_ROUND_UP(next.bytes, ISO_ALIGNMENT);
-        next.offset = start;
-        for (size_t i = 0; i < n && regions[i].offset < next.offset + next.bytes; i++)
-            if (regions[i].first <= next.last && next.first <= regions[i].last)
-                next.offset = ISO_MAX(next.offset, regions[i].offset + regions[i].bytes);
-        size_t at = n;
-        for (; at > 0 && regions[at - 1].offset > next.offset; at--)
-            regions[at] = regions[at - 1];
-        regions[at] = next;
-        layout->offsets[next.index] = next.offset;
-        layout->bytes = ISO_MAX(layout->bytes, next.offset + next.bytes);
-    }
+    layout->bytes = place(regions, count, start, false);
+    /* When only equal tensors share memory, each row keeps its address, and so stays in the cache of the core
+     * that works on it. That takes more room, which a small plan can spare. */
+    if (backend->host_memory && layout->bytes < SMALL_ARENA)
+        layout->bytes = place(regions, count, start, true);
+    for (size_t n = 0; n < count && regions[n].bytes; n++)
+        layout->offsets[regions[n].index] = regions[n].offset;
     free(regions);
     return ISO_OK;
 }

@@ -4,6 +4,8 @@
 
 #include "ops/ops.h"
 
+enum { SMALL_LOGITS = 1 << 22 };
+
 static void add_chunk(iso_pass *pass, iso_tensor *hidden, int rows)
 {
     iso_graph *g = &pass->llama.plan.graph;

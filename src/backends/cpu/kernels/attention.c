@@ -177,6 +177,8 @@ static void attend(const void *context, int task, const iso_worker *worker)
     workspace w = carve_workspace(call, &c);
     w.lanes = run->count * group;
     read_queries(call, run, kv_head * group, &w);
+    for (int i = 0; i < run->count; i++)
+        fetch_lines(iso_row(&call->out[0], run->row + i) + kv_head * group * h->head_size, group * h->head_size, true);
     for (int at = w.first[0] / ISO_RUN * ISO_RUN; run->length && at <= run->position; at += ISO_RUN) {
         read_keys(call, run, kv_head, at, &w);
         for (int band = 0; band < w.lanes; band += BAND)

@@ -292,6 +292,10 @@ static void take_document(const void *context, int task, const iso_worker *worke
         memset(head_sums_at(call, &w, head, queries->row), 0,
                sizeof(float) * 2 * w.shape.channels * queries->count);
         read_queries(call, queries, head, &w, worker->scratch);
+        for (int row = queries->row; row < queries->row + queries->count; row++) {
+            fetch_lines(iso_row(&call->out[0], row) + head * w.shape.size, w.shape.size, true);
+            fetch_lines(iso_row(&call->in[4], row + ISO_RUN) + head * w.shape.size, w.shape.size, false);
+        }
         for (const iso_run *keys = first + iso_first_key(h, queries->position) / ISO_RUN; keys <= queries;
              keys++)
             join_runs(call, queries, keys, head, &w);
@@ -315,6 +319,8 @@ static void add_heads(const void *context, int task, const iso_worker *worker)
         for (int row = run->row; row < run->row + run->count; row++) {
             float *sums = head_sums_at(call, &w, kv_head * group, row),
                   *to = iso_row(&call->out[0], row) + (h->heads + kv_head) * size;
+            for (int part = 0; part < 2; part++)
+                fetch_lines(to + 8 * call->out[0].cols + part * h->kv_heads * size, size, true);
             for (int head = 1; head < group; head++)
                 for (int d = 0; d < 2 * w.shape.channels; d += ISO_LANES)
                     v_store(sums + d, v_add(v_load(sums + d),

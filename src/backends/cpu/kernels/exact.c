@@ -16,6 +16,7 @@ typedef struct {
     size_t a_panel; /* words from one panel, or 32 rows, to the next */
     int index, strips;
     bool fresh;
+    bool late; /* what is fetched for the next area from now on is still in the cache by then */
 } block;
 
 typedef struct {
@@ -53,7 +54,7 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
             : v_zero();
     for (int strip = 0; strip < k->strips;
          strip++, a += ISO_STRIP_WORDS * word_step, b += ISO_STRIP_WORDS * ISO_PANEL) {
-        for (int line = 0; ahead.a && line < MICRO_ROWS * MICRO_VECS / 4;
+        for (int line = 0; line < MICRO_ROWS * MICRO_VECS / 4;
              line++, ahead.a += LINE_WORDS, ahead.b += LINE_WORDS) {
             __builtin_prefetch(ahead.a, 0, 2);
             __builtin_prefetch(ahead.b, 0, 2);
@@ -73,12 +74,13 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
         }
         winograd_step(a + (PAIRS - 1) * word_step, row_step, word_step, b + (PAIRS - 1) * ISO_PANEL, sums);
     }
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++)
-    {
+    const float *a_scales = k->a_scales + row, *b_scales = k->b_scales;
+    const bool fresh = k->fresh;
+    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++) {
         float *c = &tile[row + i][col + j * ISO_LANES];
-        const vec a_scale = v_set(k->a_scales[row + i]);
-        const vec scale = columns ? v_mul(a_scale, v_load(k->b_scales + col + j * ISO_LANES)) : a_scale;
-        v_store(c, v_fma(v_from_int(sums[i][j]), scale, k->fresh ? v_zero() : v_load(c)));
+        const vec scale = columns ? v_mul(v_set(a_scales[i]), v_load(b_scales + col + j * ISO_LANES)) : v_set(a_scales[i]);
+        const vec joined = v_fma(v_from_int(sums[i][j]), scale, fresh ? v_zero() : v_load(c));
+        v_store(c, !columns && b_scales ? v_mul(joined, v_load(b_scales + col + j * ISO_LANES)) : joined);
     }
 }
 
@@ -133,6 +135,7 @@ V_INLINE void join_block(bool columns, bool winograd, const block *k, const bloc
         for (int col = first; col < ISO_MIN(at.cols, first + ISO_PANEL); col += MICRO_VECS * ISO_LANES)
             for (int row = 0; row < at.rows; row += MICRO_ROWS) {
                 join_micro(columns, winograd ? &fix : NULL, k, words + col - first, row, col, ahead, tile);
+                fetch_some(&ISA(iso_wanted), k->late ? MICRO_ROWS * MICRO_VECS : 0);
                 ahead.a += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
                 ahead.b += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
             }
@@ -180,7 +183,8 @@ static void join_few_rows(const iso_view *a, const iso_panels *b, area at, int f
                     const vec part =
                         v_from_int(v_add_int(v_add_int(sums[0], sums[1]), v_add_int(sums[2], sums[3])));
                     float *c = &tile[row][col + lane];
-                    v_store(c, v_fma(part, scale, fresh && n == first ? v_zero() : v_load(c)));
+                    const vec joined = v_fma(part, scale, fresh && n == first ? v_zero() : v_load(c));
+ v_store(c, n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + col + lane)) : joined);
                 }
             }
         }
@@ -199,6 +203,9 @@ void ISA(iso_join_blocks)(const iso_cpu *cpu, const iso_view *a, const iso_view 
     for (int n = first; n < end; n++) {
         block k = block_of(a, &panels, at, n);
         k.fresh = fresh && n == first;
+        k.late = n + 4 >= (int)panels.blocks;
+        if (!columns && n + 1 == end)
+            k.b_scales = panels.scales + at.col;
         /* After the last block comes, most often, the first of the next area along. */
         const area beside = {at.row, at.col + at.cols < (int)panels.breadth ? at.col + at.cols : 0};
         const block next =

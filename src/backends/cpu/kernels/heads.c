@@ -1,37 +1,41 @@
 /* RoPE, packing heads, the cache, and reading heads back. */
 #include "heads.h"
 
-/* Channels `first` to `first + count` of one row, after RoPE if the call has a table. */
-static void turn_channels(const iso_call *call, int row, int first, int count, float *y)
+/* An area of qkv, after RoPE if the call has a table. */
+static void turn_area(const iso_call *call, area at, float *y, int step)
 {
     const iso_heads *h = &call->attrs.heads;
-    const int half = h->head_size / 2, end = first + count;
-    const int turned = call->in[2].type ? ISO_MIN(end, (h->heads + h->kv_heads) * h->head_size) : 0;
-    const float *x = iso_row(&call->in[0], row);
-    const float *turn = turned ? iso_row(&call->in[2], ((const int32_t *)call->in[1].data)[row]) : NULL;
-    int col = first;
-    bool second = first / half % 2;
-    for (int i = first % half; col < turned; i = 0, second = !second) {
-        const vec sign = v_set(second == call->attrs.inverse ? -0.0f : 0);
-        const int n = ISO_MIN(half - i, turned - col);
-        for (int j = 0; j < n; j += ISO_LANES) {
-            const vec other = v_load_some(x + col + j + (second ? -half : half), n - j);
-            const vec across = v_xor(v_mul(other, v_load_some(turn + half + i + j, n - j)), sign);
-            v_store_some(y + col - first + j,
-                         v_fma(v_load_some(x + col + j, n - j), v_load_some(turn + i + j, n - j), across),
-                         n - j);
+    const int half = h->head_size / 2, end = at.col + at.cols;
+    const int turned = call->in[2].type ? (h->heads + h->kv_heads) * h->head_size : 0;
+    const int32_t *positions = call->in[1].data;
+    const float *table = call->in[2].data;
+    const size_t x_step = call->in[0].cols;
+    for (int col = at.col, count; col < end; col += count) {
+        const int i = col % half, partner = col / half % 2 ? -half : half;
+        const vec sign = v_set((partner < 0) == call->attrs.inverse ? -0.0f : 0);
+        const float *x = iso_row(&call->in[0], at.row) + col;
+        float *to = y + col - at.col;
+        count = ISO_MIN(ISO_LANES, ISO_MIN(half - i, end - col));
+        for (int row = at.row; row < at.row + at.rows; row++, x += x_step, to += step) {
+            vec value = v_load_some(x, count);
+            if (col < turned) {
+                const float *turn = table + (size_t)positions[row] * 2 * half + i;
+                const vec across = v_mul(v_load_some(x + partner, count), v_load_some(turn + half, count));
+                value = v_fma(value, v_load_some(turn, count), v_xor(across, sign));
+            }
+            if (count == ISO_LANES)
+                v_store(to, value);
+            else
+                v_store_some(to, value, count);
         }
-        col += n;
     }
-    for (; col < end; col += ISO_LANES)
-        v_store_some(y + col - first, v_load_some(x + col, end - col), end - col);
 }
 
 static void rope_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    for (int i = 0; i < at.rows; i++)
-        turn_channels(call, at.row + i, at.col, at.cols, tiles[0][i]);
+    for (int i = 0; i < at.rows; i += ISO_LANES)
+        turn_area(call, (area){at.row + i, at.col, ISO_MIN(ISO_LANES, at.rows - i), at.cols}, tiles[0][i], ISO_TILE_STRIDE);
     ISA(iso_finish)(call, at, tiles[0]);
 }
 
@@ -85,8 +89,9 @@ static void pack_band(const iso_call *call, int first, int end, const iso_worker
     for (int row = first; row < end; row += ISO_LANES)
         for (int head = 0; head < pack.slabs; head++) {
             const int count = ISO_MIN(ISO_LANES, end - row);
-            for (int i = 0; i < count; i++)
-                turn_channels(call, row + i, head * h->head_size, h->head_size, x + i * channels);
+            fetch_lines(iso_row(&call->in[0], row + count) + head * ISO_LANES * h->head_size, ISO_LANES * h->head_size, false);
+            fetch_lines(iso_slab_row(&pack, head, row + count), ISO_LANES * pack.width, true);
+            turn_area(call, (area){row, head * h->head_size, count, h->head_size}, x, channels);
             ISA(iso_pack_head_rows)
             (x, count, channels, head >= h->heads + h->kv_heads, iso_slab_row(&pack, head, row), pack.width,
              scales);

@@ -89,7 +89,6 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
         const float *logits = iso_row(&call->in[0], row) + at.col, weight = *iso_row(&call->in[3], row);
         const vec factor = v_set(weight / softmax.sum);
         for (int j = 0; j < at.cols; j += ISO_LANES) {
-            __builtin_prefetch(logits + j + 8 * (size_t)call->in[0].cols, 0, 2);
             v_store(&tiles[0][i][j], v_mul(v_exp2(v_fma(v_load_some(logits + j, at.cols - j),
                                                         v_set(ISO_LOG2_E), v_set(-softmax.top))),
                                            factor));

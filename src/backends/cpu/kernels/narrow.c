@@ -54,7 +54,6 @@ void ISA(iso_write_block)(const iso_panels *p, int panel, int block, const wide_
 const iso_word *ISA(iso_read_block)(const iso_panels *p, int panel, int block, int first, int end,
                                     wide_block wide)
 {
-    enum { AHEAD = 1024 };
     const iso_word *from = iso_panel_block(p, panel, block);
     if (!p->narrow)
         return from;

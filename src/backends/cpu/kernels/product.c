@@ -36,14 +36,12 @@ static void multiply_weight(const iso_call *call, const iso_cpu *cpu, area at, i
                             iso_tile_values *tiles)
 {
     join(call, cpu, at, 0, ISO_CEIL_DIV(call->in[0].cols, ISO_BLOCK), true, c, tiles);
-    const float *scales = call->in[1].type == ISO_F32 ? NULL : iso_panels_of(&call->in[1]).scales + at.col;
-    const float *bias =
-        call->kind == ISO_OP_PRODUCT && call->in[2].type ? iso_row(&call->in[2], 0) + at.col : NULL;
+    if (call->kind != ISO_OP_PRODUCT || !call->in[2].type)
+        return;
+    const float *bias = iso_row(&call->in[2], 0) + at.col;
     for (int i = 0; i < at.rows; i++)
-        for (int j = 0; j < at.cols; j += ISO_LANES) {
-            const vec y = scales ? v_mul(v_load(&c[i][j]), v_load(scales + j)) : v_load(&c[i][j]);
-            v_store(&c[i][j], bias ? v_add(y, v_load_some(bias + j, at.cols - j)) : y);
-        }
+        for (int j = 0; j < at.cols; j += ISO_LANES)
+            v_store(&c[i][j], v_add(v_load(&c[i][j]), v_load_some(bias + j, at.cols - j)));
 }
 
 /* A twin has packs, so the last two tiles are free. */

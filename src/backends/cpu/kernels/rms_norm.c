@@ -92,6 +92,8 @@ static void find_means(const iso_call *call, int first, int end, const iso_worke
         for (int span = 0; span < spans; span++, x += width, dy += width) {
             const float *weight = iso_span_weight(call, span);
             const vec inverse = v_set(iso_row(&call->in[2], row)[span]);
+            fetch_lines(x + AHEAD, width, false);
+            fetch_lines(dy + AHEAD, width, false);
             for (int j = 0; j < width; j += ISO_LANES) {
                 v_store(normed + j, v_mul(v_load_some(x + j, width - j), inverse));
                 v_store(weighted + j,

@@ -4,6 +4,7 @@
 #define ISO_CPU_SHARED_H
 
 #include "backends/cpu/kernels.h"
+#include "fetch.h"
 #include "vmath.h"
 
 #if defined(__AVX512VNNI__)
@@ -41,6 +42,9 @@ typedef void tile_kernel(const iso_call *call, const iso_cpu *cpu, area at, iso_
  * smaller so that every thread has some. `cost` is the values touched for each one made. */
 void ISA(iso_for_areas)(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
                         tile_kernel *run);
+
+/* What this thread's next area reads and writes. */
+extern _Thread_local fetch_list ISA(iso_wanted);
 
 /* The tail. Spoils the tile. */
 void ISA(iso_finish)(const iso_call *call, area at, iso_tile_values tile);

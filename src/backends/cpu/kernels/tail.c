@@ -48,7 +48,7 @@ V_INLINE void pack_rows(const iso_slabs *pack, area at, iso_tile_values tile, bo
         v_store(inverses, v_inverse(scales));
         v_store(usable, v_usable(scales));
         iso_word *words = iso_slab_row(pack, block, at.row + first);
-        for (int i = 0, row = first; i < count; i++, row++, words += ISO_BLOCK_WORDS)
+        for (int i = 0, row = first; i < count; i++, row++, words += ISO_BLOCK_WORDS, fetch_some(&ISA(iso_wanted), FETCH))
             for (int j = 0; j < width; j += 2 * ISO_LANES) {
                 const vec inverse = v_set(inverses[i]);
                 const vec a = rounded(v_load(&tile[row][j]), inverse, dithers, noise_at(n, dithers, row, j));
@@ -73,7 +73,7 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
             inverse[half] = v_inverse(scales), usable[half] = v_usable(scales);
         }
         iso_word *words = iso_panel_block(pack, at.col + first, at.row / ISO_BLOCK);
-        for (int i = 0; i < ISO_BLOCK; i += 2, words += ISO_PANEL)
+        for (int i = 0; i < ISO_BLOCK; i += 2, words += ISO_PANEL, fetch_some(&ISA(iso_wanted), i % 4 ? 0 : FETCH))
             UNROLL for (int half = 0; half < 2; half++)
             {
                 const int j = first + half * ISO_LANES;

@@ -6,27 +6,80 @@ typedef struct {
     const iso_cpu *cpu;
     tile_kernel *run;
     int rows, cols, height, width;
+    int first_tiled_input; /* products and look-ups reach their first two in other ways */
 } tiling;
 
-static void run_area(const void *context, int task, const iso_worker *worker)
-{
-    const tiling *t = context;
-    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height,
-              col = task % across * t->width;
-    t->run(t->call, t->cpu,
-           (area){row, col, ISO_MIN(t->height, t->rows - row), ISO_MIN(t->width, t->cols - col)},
-           worker->scratch);
-}
+_Thread_local fetch_list ISA(iso_wanted);
 
 static int area_count(const tiling *t)
 {
     return ISO_CEIL_DIV(t->rows, t->height) * ISO_CEIL_DIV(t->cols, t->width);
 }
 
+static area area_of(const tiling *t, int task)
+{
+    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height, col = task % across * t->width;
+    return (area){row, col, ISO_MIN(t->height, t->rows - row), ISO_MIN(t->width, t->cols - col)};
+}
+
+/* Nothing this large is still in a cache when it is next read. */
+static bool is_streamed(const iso_view *view)
+{
+    return (size_t)view->rows * view->cols > 1 << 22 && view->cols % ISO_LANES == 0;
+}
+
+static void want(stripe s)
+{
+    if (ISA(iso_wanted).count < MOST_STRIPES)
+        ISA(iso_wanted).stripes[ISA(iso_wanted).count++] = s;
+}
+
+static void want_area(const iso_view *view, area at, bool writes)
+{
+    enum { RUN_LINES = 8, RUN_BYTES = RUN_LINES * LINE_BYTES };
+    if (view->type == ISO_F32 && !(writes && is_streamed(view))) {
+        want((stripe){(const char *)(iso_row(view, at.row) + at.col), view->cols * sizeof(float), at.rows, ISO_CEIL_DIV(at.cols, ISO_LANES), writes});
+    } else if (view->type == ISO_ROW_PACK) {
+        const iso_slabs slabs = iso_slabs_of(view);
+        want((stripe){(const char *)iso_slab_row(&slabs, at.col / ISO_BLOCK, at.row), RUN_BYTES, ISO_CEIL_DIV(at.rows, 2), RUN_LINES, writes});
+    } else if (view->type == ISO_COLUMN_PACK) {
+        const iso_panels panels = iso_panels_of(view);
+        for (int col = ISO_ROUND_UP(at.cols, ISO_PANEL); (col -= ISO_PANEL) >= 0;)
+            want((stripe){(const char *)iso_panel_block(&panels, at.col + col, at.row / ISO_BLOCK), RUN_BYTES, sizeof(wide_block) / RUN_BYTES, RUN_LINES, writes});
+    }
+}
+
+/* An operand that lies over the areas counts, and so do both halves of gate|up. */
+static void want_operand(const tiling *t, const iso_view *view, area at, bool writes)
+{
+    const bool halves = view->cols == 2 * ISO_ROUND_UP(t->cols, ISO_BLOCK);
+    if (view->rows < t->rows || (view->cols != t->cols && !halves))
+        return;
+    if (halves)
+        want_area(view, (area){at.row, at.col + view->cols / 2, at.rows, at.cols}, writes);
+    want_area(view, at, writes);
+}
+
+static void run_area(const void *context, int task, const iso_worker *worker)
+{
+    const tiling *t = context;
+    const iso_call *call = t->call;
+    ISA(iso_wanted).count = 0;
+    if (task + 1 < area_count(t) && t->rows >= ISO_LANES) {
+        const area next = area_of(t, task + 1);
+        for (int i = ISO_OUTPUTS; i-- > 0;)
+            if (i != 1 || call->out[1].type == ISO_ROW_PACK)
+                want_operand(t, &call->out[i], next, true);
+        for (int i = ISO_INPUTS; i-- > t->first_tiled_input;)
+            want_operand(t, &call->in[i], next, false);
+    }
+    t->run(call, t->cpu, area_of(t, task), worker->scratch);
+}
+
 void ISA(iso_for_areas)(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
                         tile_kernel *run)
 {
-    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK};
+    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK, cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0};
     const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
                             call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
     const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
@@ -64,13 +117,14 @@ void ISA(iso_read_area)(const iso_view *view, area at, iso_tile_values tile)
     if (view->type == ISO_F32) {
         const float *from = iso_row(view, at.row) + at.col;
         const size_t step = view->cols;
-        for (int i = 0; i < at.rows; i++, from += step)
+        for (int i = 0; i < at.rows; i++, from += step, fetch_some(&ISA(iso_wanted), FETCH))
             for (int j = 0; j < at.cols; j += ISO_LANES)
                 v_store(&tile[i][j], v_load_some(from + j, at.cols - j));
         return;
     }
     const iso_slabs pack = iso_slabs_of(view);
     for (int i = 0; i < at.rows; i++) {
+        fetch_some(&ISA(iso_wanted), FETCH);
         const iso_word *words = iso_slab_row(&pack, at.col / ISO_BLOCK, at.row + i) + at.col % ISO_BLOCK / 2;
         const vec scale = v_set(*iso_slab_scale(&pack, at.col / ISO_BLOCK, at.row + i));
         for (int j = 0; j < at.cols; j += ISO_LANES)
@@ -82,9 +136,8 @@ void ISA(iso_write_area)(const iso_view *view, area at, iso_tile_values tile)
 {
     float *to = iso_row(view, at.row) + at.col;
     const size_t step = view->cols;
-    /* Nothing this large is still in a cache when it is next read. */
-    const bool streams = (size_t)view->rows * step > 1 << 22 && step % ISO_LANES == 0;
-    for (int i = 0; i < at.rows; i++, to += step)
+    const bool streams = is_streamed(view);
+    for (int i = 0; i < at.rows; i++, to += step, fetch_some(&ISA(iso_wanted), FETCH))
         for (int j = 0; j < at.cols; j += ISO_LANES)
             if (streams)
                 v_stream(to + j, v_load(&tile[i][j]));

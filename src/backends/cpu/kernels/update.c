@@ -105,6 +105,10 @@ static void update_chunk(const void *context, int task, const iso_worker *worker
     float *weights = call->out[0].data;
     size_t at = (size_t)task * ISO_SQUARES_CHUNK;
     for (int left = chunk_length(call, task); left > 0; left -= ISO_LANES, at += ISO_LANES) {
+        fetch_lines(gradients + at + AHEAD / 2, ISO_LANES, false);
+        fetch_lines(weights + at + AHEAD / 2, ISO_LANES, true);
+        fetch_lines((char *)first.data + (at + AHEAD / 2) * iso_value_bytes(first.type), ISO_LANES, true);
+        fetch_lines((char *)second.data + (at + AHEAD / 2) * iso_value_bytes(second.type), ISO_LANES, true);
         const vec gradient = v_mul(v_load_some(gradients + at, left), factor);
         const vec m = v_fma(v_set(h.beta1), load_moment(first, at, left), v_mul(v_set(h.rest1), gradient));
         const vec v = v_fma(v_set(h.beta2), load_moment(second, at, left),
