@@ -71,7 +71,8 @@ static size_t place(region *regions, size_t count, size_t start, bool only_equal
         next.bytes = ISO_ROUND_UP(next.bytes, ISO_ALIGNMENT);
         next.offset = start;
         for (size_t i = 0; i < n && regions[i].offset < next.offset + next.bytes; i++)
-            if ((regions[i].first <= next.last && next.first <= regions[i].last) || (only_equals_share && regions[i].bytes != next.bytes))
+            if ((regions[i].first <= next.last && next.first <= regions[i].last) ||
+                (only_equals_share && regions[i].bytes != next.bytes))
                 next.offset = ISO_MAX(next.offset, regions[i].offset + regions[i].bytes);
         size_t at = n;
         for (; at > 0 && regions[at - 1].offset > next.offset; at--)

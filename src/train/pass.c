@@ -28,6 +28,9 @@ static int head_rows(const iso_model *model)
 {
     const iso_backend *backend = model->runtime->backend;
     int rows = backend->head_rows;
+    /* A small vocabulary's logits take little room, and are fastest in few pieces. */
+    while ((size_t)rows * model->config.vocab < SMALL_LOGITS)
+        rows *= 2;
     while (backend->most_logits && (size_t)rows * model->config.vocab > backend->most_logits &&
            rows % (2 * ISO_BLOCK) == 0)
         rows /= 2;

@@ -31,7 +31,7 @@ static workspace carve_workspace(const iso_call *call, carver *c)
     return w;
 }
 
-size_t ISA(iso_attention_scratch)(const iso_call *call, int threads)
+size_t iso_attention_scratch(const iso_call *call, int threads)
 {
     carver c = {0};
     carve_workspace(call, &c);
@@ -46,11 +46,10 @@ static void read_queries(const iso_call *call, const iso_run *run, int first_hea
         memset(w->keys, 0, sizeof(iso_word) * BAND * shape.width);
         for (int n = band, count; n < ISO_MIN(w->lanes, band + BAND); n += count) {
             count = ISO_MIN(run->count - n % run->count, band + BAND - n);
-            ISA(iso_read_head)
-            (&call->in[0], shape, first_head + n / run->count, run->row + n % run->count, count,
-             w->keys + (n - band) * shape.width, shape.width, w->scales + n);
+            iso_read_head(&call->in[0], shape, first_head + n / run->count, run->row + n % run->count, count,
+                          w->keys + (n - band) * shape.width, shape.width, w->scales + n);
         }
-        ISA(iso_transpose)(w->keys, shape.width, BAND, shape.width, w->queries + band * shape.width, BAND);
+        iso_transpose(w->keys, shape.width, BAND, shape.width, w->queries + band * shape.width, BAND);
     }
     const int padded = ISO_ROUND_UP(w->lanes, BAND);
     for (int n = 0, i = 0; n < padded; n++, i = n >= w->lanes        ? run->count - 1
@@ -74,8 +73,7 @@ V_INLINE void weigh(bool exact, bool masks, const workspace *w, int lane, int po
               scale = v_load(w->scales + lane);
     vec most[2] = {v_set(-INFINITY), v_set(-INFINITY)};
     for (int j = 0; j < count; j += 2)
-        UNROLL for (int k = j; k < j + 2; k++)
-        {
+        UNROLLED (int k = j; k < j + 2; k++) {
             const vec u = v_mul(v_load(weights + k * BAND), v_set(key_scales[k]));
             v_store(weights + k * BAND, u);
             most[k - j] =
@@ -83,10 +81,10 @@ V_INLINE void weigh(bool exact, bool masks, const workspace *w, int lane, int po
         }
     const vec top = v_ceil(v_mul(v_max(most[0], most[1]), scale)), shift = v_negate(top);
     vec chains[ISO_LANES], peak = v_zero();
-    UNROLL for (int k = 0; k < ISO_LANES; k++) chains[k] = v_zero();
+    UNROLLED (int k = 0; k < ISO_LANES; k++)
+        chains[k] = v_zero();
     for (int j = 0; j < count; j += ISO_LANES)
-        UNROLL for (int k = 0; k < ISO_LANES; k++)
-        {
+        UNROLLED (int k = 0; k < ISO_LANES; k++) {
             vec term = v_exp2_as(v_fma(v_load(weights + (j + k) * BAND), scale, shift), exact);
             vec weight = v_mul(term, v_set(value_scales[j + k]));
             if (masks) {
@@ -115,9 +113,8 @@ static void join_band(const workspace *w, int band, int position)
     }
     const int count = ISO_MIN(ISO_RUN, ISO_ROUND_UP(highest + 1 - position, ISO_LANES));
     const bool masks = lowest < position + count - 1 || latest_first > position;
-    ISA(iso_multiply_words)
-    (kind_of(shape), (broadcast){w->keys, shape.width, 1}, count, w->queries + band * shape.width, BAND,
-     lanes, shape.words, w->weights, BAND);
+    iso_multiply_words(kind_of(shape), (broadcast){w->keys, shape.width, 1}, count,
+                       w->queries + band * shape.width, BAND, lanes, shape.words, w->weights, BAND);
     vec before[MICRO_VECS], factor[MICRO_VECS];
     for (int v = 0; v * ISO_LANES < lanes; v++)
         if (!shape.exact)
@@ -126,9 +123,8 @@ static void join_band(const workspace *w, int band, int position)
             weigh(true, true, w, band + v * ISO_LANES, position, count, &before[v], &factor[v]);
         else
             weigh(true, false, w, band + v * ISO_LANES, position, count, &before[v], &factor[v]);
-    ISA(iso_multiply_words)
-    (kind_of(shape), (broadcast){w->mix, 1, shape.channels}, shape.size, w->weights, BAND, lanes,
-     token_words(shape, count), w->part, BAND);
+    iso_multiply_words(kind_of(shape), (broadcast){w->mix, 1, shape.channels}, shape.size, w->weights, BAND,
+                       lanes, token_words(shape, count), w->part, BAND);
     float *o = w->o + band * shape.channels;
     const float *part = w->part;
     for (int v = 0; v * ISO_LANES < lanes; v++)
@@ -144,9 +140,9 @@ static void read_keys(const iso_call *call, const iso_run *run, int kv_head, int
     const int row = cached ? ((const int32_t *)call->in[2].data)[run->pages + position / ISO_RUN] * ISO_RUN
                            : run->row - run->position + position;
     const int head = (cached ? 0 : h->heads) + kv_head, count = ISO_MIN(ISO_RUN, run->length - position);
-    ISA(iso_read_head_run)(from, w->shape, head, row, count, w->keys, w->key_scales);
-    ISA(iso_read_head_run)(from, w->shape, head + h->kv_heads, row, count, w->values, w->value_scales);
-    ISA(iso_mix_operand)(w->shape, w->values, w->mix);
+    iso_read_head_run(from, w->shape, head, row, count, w->keys, w->key_scales);
+    iso_read_head_run(from, w->shape, head + h->kv_heads, row, count, w->values, w->value_scales);
+    iso_mix_operand(w->shape, w->values, w->mix);
 }
 
 static void write_results(const iso_call *call, const iso_run *run, int first_head, const workspace *w)
@@ -154,7 +150,7 @@ static void write_results(const iso_call *call, const iso_run *run, int first_he
     const head_shape shape = w->shape;
     for (int n = 0, i = 0, head = first_head; n < w->lanes; n++) {
         if (n % BAND == 0)
-            ISA(iso_transpose)(w->o + n * shape.channels, BAND, shape.size, BAND, w->part, shape.channels);
+            iso_transpose(w->o + n * shape.channels, BAND, shape.size, BAND, w->part, shape.channels);
         const iso_softmax s = run->length ? (iso_softmax){w->top[n], w->sum[n]} : (iso_softmax){0, 1};
         iso_row(&call->out[1], run->row + i)[head] = s.top + iso_log2(s.sum);
         float *o = iso_row(&call->out[0], run->row + i) + head * shape.size;
@@ -173,12 +169,13 @@ static void attend(const void *context, int task, const iso_worker *worker)
     const iso_heads *h = &call->attrs.heads;
     const int kv_head = task % h->kv_heads, group = h->heads / h->kv_heads;
     const iso_run *run = (const iso_run *)call->in[1].data + task / h->kv_heads;
-    carver c = {call->scratch, ISA(iso_attention_scratch)(call, worker->index) / sizeof(float)};
+    carver c = {call->scratch, iso_attention_scratch(call, worker->index) / sizeof(float)};
     workspace w = carve_workspace(call, &c);
     w.lanes = run->count * group;
     read_queries(call, run, kv_head * group, &w);
     for (int i = 0; i < run->count; i++)
-        fetch_lines(iso_row(&call->out[0], run->row + i) + kv_head * group * h->head_size, group * h->head_size, true);
+        fetch_lines(iso_row(&call->out[0], run->row + i) + kv_head * group * h->head_size,
+                    group * h->head_size, true);
     for (int at = w.first[0] / ISO_RUN * ISO_RUN; run->length && at <= run->position; at += ISO_RUN) {
         read_keys(call, run, kv_head, at, &w);
         for (int band = 0; band < w.lanes; band += BAND)
@@ -187,7 +184,7 @@ static void attend(const void *context, int task, const iso_worker *worker)
     write_results(call, run, kv_head * group, &w);
 }
 
-void ISA(iso_attention)(const iso_call *call, const iso_cpu *cpu)
+void iso_attention(const iso_call *call, const iso_cpu *cpu)
 {
     iso_pool_run(cpu->pool, iso_live(&call->in[1]) * call->attrs.heads.kv_heads, SIZE_MAX, attend, call);
 }

@@ -36,7 +36,7 @@ static workspace carve_workspace(const iso_call *call, int thread, carver *c)
     return w;
 }
 
-size_t ISA(iso_attention_grad_scratch)(const iso_call *call, int threads)
+size_t iso_attention_grad_scratch(const iso_call *call, int threads)
 {
     carver c = {0};
     carve_workspace(call, threads - 1, &c);
@@ -58,7 +58,7 @@ static void pack_channels(const workspace *w, const iso_word *rows, const float 
 {
     const head_shape shape = w->shape;
     if (!shape.exact)
-        ISA(iso_mix_operand)(shape, rows, mix);
+        iso_mix_operand(shape, rows, mix);
     for (int d = 0; d < shape.size; d += ISO_LANES) {
         vec scale = v_set(1), peak = v_zero();
         if (shape.exact) {
@@ -83,8 +83,8 @@ static void prepare_keys(const void *context, int task, const iso_worker *worker
     const iso_heads *h = &call->attrs.heads;
     const iso_run *run = (const iso_run *)call->in[1].data + task / h->kv_heads;
     const workspace w = workspace_of(call, worker);
-    ISA(iso_read_head_run)
-    (&call->in[0], w.shape, h->heads + task % h->kv_heads, run->row, run->count, w.keys, w.key_scales);
+    iso_read_head_run(&call->in[0], w.shape, h->heads + task % h->kv_heads, run->row, run->count, w.keys,
+                      w.key_scales);
     pack_channels(&w, w.keys, w.key_scales, w.key_mixes + task * w.mix_words);
 }
 
@@ -94,18 +94,16 @@ static void read_d_out(const iso_call *call, const iso_run *run, int head, const
 {
     const head_shape shape = w->shape,
                      floats = {false, shape.size, shape.size, shape.channels, shape.channels};
-    ISA(iso_read_head_run)
-    (&call->in[4], shape.exact ? floats : shape, head, run->row, run->count,
-     shape.exact ? (iso_word *)w->part : w->values, w->d_out_scales);
+    iso_read_head_run(&call->in[4], shape.exact ? floats : shape, head, run->row, run->count,
+                      shape.exact ? (iso_word *)w->part : w->values, w->d_out_scales);
     for (int i = 0; shape.exact && i < ISO_RUN; i += ISO_LANES)
-        ISA(iso_pack_head_rows)
-    (w->part + i * shape.channels, ISO_LANES, shape.channels, true, w->values + i * shape.width, shape.width,
-     w->d_out_scales + i);
+        iso_pack_head_rows(w->part + i * shape.channels, ISO_LANES, shape.channels, true,
+                           w->values + i * shape.width, shape.width, w->d_out_scales + i);
     /* O's blocks need not line up with the head. */
     for (int d = 0; d < shape.size;) {
         const int col = head * shape.size + d, start = col / ISO_LANES * ISO_LANES;
         const int count = ISO_MIN(shape.size - d, ISO_BLOCK - col % ISO_BLOCK);
-        ISA(iso_read_area)(&call->in[2], (area){run->row, start, run->count, col - start + count}, tile);
+        iso_read_area(&call->in[2], (area){run->row, start, run->count, col - start + count}, tile);
         for (int i = 0; i < run->count; i++)
             for (int j = 0; j < count; j += ISO_LANES)
                 v_store_some(w->part + i * shape.channels + d + j, v_load(&tile[i][col - start + j]),
@@ -119,7 +117,7 @@ static void read_d_out(const iso_call *call, const iso_run *run, int head, const
             v_store(d_out + d, shape.exact ? v_from_int(v_load_int16(words + d / 2)) : v_load(words + d));
         w->deltas[i] =
             i < run->count
-                ? -(ISA(iso_dot)(d_out, w->part + i * shape.channels, shape.size, 0) * w->d_out_scales[i])
+                ? -(iso_dot(d_out, w->part + i * shape.channels, shape.size, 0) * w->d_out_scales[i])
                 : 0;
     }
 }
@@ -128,12 +126,12 @@ static void read_queries(const iso_call *call, const iso_run *run, int head, con
                          iso_tile_values tile)
 {
     const head_shape shape = w->shape;
-    ISA(iso_read_head_run)(&call->in[0], shape, head, run->row, run->count, w->keys, w->scales);
-    ISA(iso_transpose)(w->keys, shape.width, ISO_RUN, shape.width, w->queries, ISO_RUN);
+    iso_read_head_run(&call->in[0], shape, head, run->row, run->count, w->keys, w->scales);
+    iso_transpose(w->keys, shape.width, ISO_RUN, shape.width, w->queries, ISO_RUN);
     pack_channels(w, w->keys, w->scales, w->query_mix);
     read_d_out(call, run, head, w, tile);
-    ISA(iso_transpose)(w->values, shape.width, ISO_RUN, shape.width, w->d_out, ISO_RUN);
-    ISA(iso_mix_operand)(shape, w->values, w->d_out_mix);
+    iso_transpose(w->values, shape.width, ISO_RUN, shape.width, w->d_out, ISO_RUN);
+    iso_mix_operand(shape, w->values, w->d_out_mix);
     for (int i = 0; i < ISO_RUN; i++) {
         w->scales[i] *= call->attrs.scalar * ISO_LOG2_E;
         w->log_sums[i] = i < run->count ? -iso_row(&call->in[3], run->row + i)[head] : 0;
@@ -175,11 +173,10 @@ static void pack_along(const float *weights, int keys, iso_word *words, float *s
 {
     for (int first = 0; first < keys; first += ISO_LANES) {
         vec peaks[ISO_LANES];
-        UNROLL for (int j = 0; j < ISO_LANES; j++)
-        {
+        UNROLLED (int j = 0; j < ISO_LANES; j++) {
             peaks[j] = v_zero();
-            UNROLL for (int i = 0; i < ISO_RUN; i += ISO_LANES) peaks[j] =
-                v_max_abs(v_load(weights + (first + j) * ISO_RUN + i), peaks[j]);
+            UNROLLED (int i = 0; i < ISO_RUN; i += ISO_LANES)
+                peaks[j] = v_max_abs(v_load(weights + (first + j) * ISO_RUN + i), peaks[j]);
         }
         v_store(scales + first, v_peak_scale(v_largest(peaks, true)));
     }
@@ -187,8 +184,7 @@ static void pack_along(const float *weights, int keys, iso_word *words, float *s
     for (int first = 0; first < keys; first += ISO_LANES)
         v_store(inverses + first, v_inverse(v_load(scales + first)));
     for (int j = 0; j < keys; j++)
-        UNROLL for (int i = 0; i < ISO_RUN; i += 2 * ISO_LANES)
-        {
+        UNROLLED (int i = 0; i < ISO_RUN; i += 2 * ISO_LANES) {
             const float *x = weights + j * ISO_RUN + i;
             v_store(words + (j * ISO_RUN + i) / 2,
                     v_narrow(v_round(v_load(x), v_set(inverses[j])),
@@ -205,9 +201,8 @@ static void mix_by_key(const workspace *w, const float *weights, int keys, int q
     if (shape.exact)
         pack_along(weights, keys, w->packed, scales);
     const broadcast rows = {shape.exact ? (const void *)w->packed : weights, token_words(shape, ISO_RUN), 1};
-    ISA(iso_multiply_words)
-    (kind_of(shape), rows, keys, mix, shape.channels, shape.size, token_words(shape, queries), w->part,
-     shape.channels);
+    iso_multiply_words(kind_of(shape), rows, keys, mix, shape.channels, shape.size,
+                       token_words(shape, queries), w->part, shape.channels);
     const float *part = w->part;
     for (int j = 0; j < keys; j++, sums += 2 * shape.channels, part += shape.channels) {
         const vec scale = v_set(shape.exact ? scales[j] : 1);
@@ -229,20 +224,17 @@ static void join_runs(const iso_call *call, const iso_run *queries, const iso_ru
     const iso_heads *h = &call->attrs.heads;
     const head_shape shape = w->shape;
     const int kv_head = head / (h->heads / h->kv_heads);
-    ISA(iso_read_head_run)
-    (&call->in[0], shape, h->heads + kv_head, keys->row, keys->count, w->keys, w->key_scales);
-    ISA(iso_read_head_run)
-    (&call->in[0], shape, h->heads + h->kv_heads + kv_head, keys->row, keys->count, w->values,
-     w->value_scales);
+    iso_read_head_run(&call->in[0], shape, h->heads + kv_head, keys->row, keys->count, w->keys,
+                      w->key_scales);
+    iso_read_head_run(&call->in[0], shape, h->heads + h->kv_heads + kv_head, keys->row, keys->count,
+                      w->values, w->value_scales);
     /* On the diagonal, the first half of the queries sees none of the second half of the keys. */
     for (int lane = 0; lane < queries->count; lane += ISO_RUN / 2) {
         const int count = keys == queries ? ISO_MIN(keys->count, lane + ISO_RUN / 2) : ISO_RUN;
-        ISA(iso_multiply_words)
-        (kind_of(shape), (broadcast){w->keys, shape.width, 1}, count, w->queries + lane, ISO_RUN, ISO_RUN / 2,
-         shape.words, w->p + lane, ISO_RUN);
-        ISA(iso_multiply_words)
-        (kind_of(shape), (broadcast){w->values, shape.width, 1}, count, w->d_out + lane, ISO_RUN, ISO_RUN / 2,
-         shape.words, w->ds + lane, ISO_RUN);
+        iso_multiply_words(kind_of(shape), (broadcast){w->keys, shape.width, 1}, count, w->queries + lane,
+                           ISO_RUN, ISO_RUN / 2, shape.words, w->p + lane, ISO_RUN);
+        iso_multiply_words(kind_of(shape), (broadcast){w->values, shape.width, 1}, count, w->d_out + lane,
+                           ISO_RUN, ISO_RUN / 2, shape.words, w->ds + lane, ISO_RUN);
     }
     vec scales[ISO_RUN / ISO_LANES];
     if (!shape.exact)
@@ -262,13 +254,12 @@ static void join_runs(const iso_call *call, const iso_run *queries, const iso_ru
     for (int v = 0; v < ISO_RUN / ISO_LANES; v++)
         scales[v] =
             shape.exact ? v_pack_down(w->ds + v * ISO_LANES, ISO_RUN, keys->count, scales[v]) : v_set(1);
-    ISA(iso_multiply_words)
-    (kind_of(shape), (broadcast){mix, 1, shape.channels}, shape.size, w->ds, ISO_RUN, queries->count,
-     token_words(shape, keys->count), w->part, ISO_RUN);
+    iso_multiply_words(kind_of(shape), (broadcast){mix, 1, shape.channels}, shape.size, w->ds, ISO_RUN,
+                       queries->count, token_words(shape, keys->count), w->part, ISO_RUN);
     const float *mix_scales = channel_scales(w, mix), *part = w->part;
     float *dq = w->dq;
     for (int d = 0; d < shape.size; d++)
-        UNROLL for (int v = 0; v < ISO_RUN / ISO_LANES; v++, dq += ISO_LANES, part += ISO_LANES)
+        UNROLLED (int v = 0; v < ISO_RUN / ISO_LANES; v++, dq += ISO_LANES, part += ISO_LANES)
             v_store(dq, v_fma(v_load(part), v_mul(scales[v], v_set(mix_scales[d])), v_load(dq)));
 }
 
@@ -299,7 +290,7 @@ static void take_document(const void *context, int task, const iso_worker *worke
         for (const iso_run *keys = first + iso_first_key(h, queries->position) / ISO_RUN; keys <= queries;
              keys++)
             join_runs(call, queries, keys, head, &w);
-        ISA(iso_transpose)(w.dq, ISO_RUN, w.shape.size, queries->count, w.part, w.shape.channels);
+        iso_transpose(w.dq, ISO_RUN, w.shape.size, queries->count, w.part, w.shape.channels);
         for (int i = 0; i < queries->count; i++)
             write_scaled(iso_row(&call->out[0], queries->row + i) + head * w.shape.size,
                          w.part + i * w.shape.channels, w.shape.size, call->attrs.scalar);
@@ -330,7 +321,7 @@ static void add_heads(const void *context, int task, const iso_worker *worker)
         }
 }
 
-void ISA(iso_attention_grad)(const iso_call *call, const iso_cpu *cpu)
+void iso_attention_grad(const iso_call *call, const iso_cpu *cpu)
 {
     const int runs = iso_live(&call->in[1]);
     iso_pool_run(cpu->pool, runs * call->attrs.heads.kv_heads, SIZE_MAX, prepare_keys, call);

@@ -3,17 +3,17 @@
 
 static void cover_result(const iso_call *call, const iso_cpu *cpu, tile_kernel *run)
 {
-    ISA(iso_for_areas)(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols, 1, run);
+    iso_for_areas(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols, 1, run);
 }
 
 static void emit_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_read_area(&call->in[0], at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_emit)(const iso_call *call, const iso_cpu *cpu)
+void iso_emit(const iso_call *call, const iso_cpu *cpu)
 {
     cover_result(call, cpu, emit_area);
 }
@@ -30,10 +30,10 @@ static void gather_area(const iso_call *call, const iso_cpu *cpu, area at, iso_t
             v_store(&tiles[0][i][j],
                     id < 0 ? v_zero() : v_load_as(table->type, from + j * unit, at.cols - j));
     }
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_gather)(const iso_call *call, const iso_cpu *cpu)
+void iso_gather(const iso_call *call, const iso_cpu *cpu)
 {
     cover_result(call, cpu, gather_area);
 }
@@ -42,9 +42,9 @@ static void map_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile
 {
     (void)cpu;
     const iso_map_function function = call->attrs.function;
-    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
+    iso_read_area(&call->in[0], at, tiles[0]);
     if (call->in[1].type)
-        ISA(iso_read_area)(&call->in[1], at, tiles[1]);
+        iso_read_area(&call->in[1], at, tiles[1]);
     for (int i = 0; i < at.rows; i++)
         for (int j = 0; j < at.cols; j += ISO_LANES) {
             const vec a = v_load(&tiles[0][i][j]),
@@ -53,10 +53,10 @@ static void map_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile
                                      : function == ISO_MAP_SILU_GRAD ? v_mul(b, v_silu_slope(a, v_sigmoid(a)))
                                                                      : v_mul(a, b));
         }
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_map)(const iso_call *call, const iso_cpu *cpu)
+void iso_map(const iso_call *call, const iso_cpu *cpu)
 {
     cover_result(call, cpu, map_area);
 }
@@ -64,16 +64,16 @@ void ISA(iso_map)(const iso_call *call, const iso_cpu *cpu)
 static void sum_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
-    ISA(iso_clear_around)(at, ISO_BLOCK, tiles[0]);
+    iso_read_area(&call->in[0], at, tiles[0]);
+    iso_clear_around(at, ISO_BLOCK, tiles[0]);
     float *sums = iso_row(&call->out[0], at.row / ISO_BLOCK) + at.col;
     for (int j = 0; j < at.cols; j += ISO_LANES)
         v_store_some(sums + j, v_column_dot(&tiles[0][0][j], NULL, ISO_TILE_STRIDE, 0), at.cols - j);
 }
 
-void ISA(iso_column_sums)(const iso_call *call, const iso_cpu *cpu)
+void iso_column_sums(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, sum_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, sum_area);
 }
 
 static area moved(area at, int cols)
@@ -82,7 +82,7 @@ static area moved(area at, int cols)
     return at;
 }
 
-void ISA(iso_swiglu_tile)(area at, iso_tile_values gate, iso_tile_values up)
+void iso_swiglu_tile(area at, iso_tile_values gate, iso_tile_values up)
 {
     for (int i = 0; i < at.rows; i++)
         for (int j = 0; j < at.cols; j += ISO_LANES) {
@@ -94,23 +94,22 @@ void ISA(iso_swiglu_tile)(area at, iso_tile_values gate, iso_tile_values up)
 static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
-    ISA(iso_read_area)(&call->in[0], moved(at, call->in[0].cols / 2), tiles[1]);
-    ISA(iso_swiglu_tile)(at, tiles[0], tiles[1]);
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_read_area(&call->in[0], at, tiles[0]);
+    iso_read_area(&call->in[0], moved(at, call->in[0].cols / 2), tiles[1]);
+    iso_swiglu_tile(at, tiles[0], tiles[1]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_swiglu)(const iso_call *call, const iso_cpu *cpu)
+void iso_swiglu(const iso_call *call, const iso_cpu *cpu)
 {
     cover_result(call, cpu, swiglu_area);
 }
 
-void ISA(iso_finish_swiglu_grad)(const iso_call *call, const iso_view *gate_up, area at,
-                                 iso_tile_values *tiles)
+void iso_finish_swiglu_grad(const iso_call *call, const iso_view *gate_up, area at, iso_tile_values *tiles)
 {
     const int half = gate_up->cols / 2, width = call->in[1].cols;
-    ISA(iso_read_area)(gate_up, at, tiles[1]);
-    ISA(iso_read_area)(gate_up, moved(at, half), tiles[2]);
+    iso_read_area(gate_up, at, tiles[1]);
+    iso_read_area(gate_up, moved(at, half), tiles[2]);
     for (int i = 0; i < at.rows; i++)
         for (int j = 0; j < at.cols; j += ISO_LANES) {
             const vec dy = v_load(&tiles[0][i][j]), gate = v_load(&tiles[1][i][j]), s = v_sigmoid(gate);
@@ -123,18 +122,18 @@ void ISA(iso_finish_swiglu_grad)(const iso_call *call, const iso_view *gate_up, 
     for (int part = 0; part < 2; part++) {
         for (int i = 0; filled < at.cols && i < at.rows; i++)
             memset(&tiles[1 + part][i][filled], 0, (at.cols - filled) * sizeof(float));
-        ISA(iso_finish)(call, moved(at, part * half), tiles[1 + part]);
+        iso_finish(call, moved(at, part * half), tiles[1 + part]);
     }
 }
 
 static void swiglu_grad_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    ISA(iso_read_area)(&call->in[1], at, tiles[0]);
-    ISA(iso_finish_swiglu_grad)(call, &call->in[0], at, tiles);
+    iso_read_area(&call->in[1], at, tiles[0]);
+    iso_finish_swiglu_grad(call, &call->in[0], at, tiles);
 }
 
-void ISA(iso_swiglu_grad)(const iso_call *call, const iso_cpu *cpu)
+void iso_swiglu_grad(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[1]), call->in[1].cols, 2, swiglu_grad_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[1]), call->in[1].cols, 2, swiglu_grad_area);
 }

@@ -27,13 +27,12 @@ V_INLINE void winograd_step(const iso_word *a, int row_step, int word_step, cons
                             vec sums[MICRO_ROWS][MICRO_VECS])
 {
     vec b0[MICRO_VECS], b1[MICRO_VECS];
-    UNROLL for (int j = 0; j < MICRO_VECS; j++) b0[j] = v_load(b + j * ISO_LANES),
-                                                b1[j] = v_load(b + PARTNER * ISO_PANEL + j * ISO_LANES);
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++)
-    {
+    UNROLLED (int j = 0; j < MICRO_VECS; j++)
+        b0[j] = v_load(b + j * ISO_LANES), b1[j] = v_load(b + PARTNER * ISO_PANEL + j * ISO_LANES);
+    UNROLLED (int i = 0; i < MICRO_ROWS; i++) {
         const vec a0 = v_set_int(a[i * row_step]), a1 = v_set_int(a[i * row_step + PARTNER * word_step]);
-        UNROLL for (int j = 0; j < MICRO_VECS; j++) sums[i][j] =
-            v_dot(sums[i][j], v_add_halves(a0, b1[j]), v_add_halves(a1, b0[j]));
+        UNROLLED (int j = 0; j < MICRO_VECS; j++)
+            sums[i][j] = v_dot(sums[i][j], v_add_halves(a0, b1[j]), v_add_halves(a1, b0[j]));
     }
 }
 
@@ -49,9 +48,11 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
     const iso_word *a =
         k->a + (columns ? row / ISO_PANEL * k->a_panel + row % ISO_PANEL : (size_t)row * row_step);
     vec sums[MICRO_ROWS][MICRO_VECS];
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++) sums[i][j] =
-        fix ? v_add_int(v_set_int(fix->rows[row + i]), v_load(&fix->cols[col % ISO_PANEL + j * ISO_LANES]))
-            : v_zero();
+    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
+        UNROLLED (int j = 0; j < MICRO_VECS; j++)
+            sums[i][j] = fix ? v_add_int(v_set_int(fix->rows[row + i]),
+                                         v_load(&fix->cols[col % ISO_PANEL + j * ISO_LANES]))
+                             : v_zero();
     for (int strip = 0; strip < k->strips;
          strip++, a += ISO_STRIP_WORDS * word_step, b += ISO_STRIP_WORDS * ISO_PANEL) {
         for (int line = 0; line < MICRO_ROWS * MICRO_VECS / 4;
@@ -60,28 +61,30 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
             __builtin_prefetch(ahead.b, 0, 2);
         }
         if (!fix) {
-            _Pragma("GCC unroll 2") for (int w = 0; w < ISO_STRIP_WORDS; w++) v_multiply_step(
-                true, MICRO_ROWS, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL, sums);
+            TWICE_UNROLLED (int w = 0; w < ISO_STRIP_WORDS; w++)
+                v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL,
+                                sums);
             continue;
         }
-        _Pragma("GCC unroll 1") for (int w = 0; w < PARTNER - PAIRS; w++)
-            UNROLL for (int half = 0; half < 2; half++)
-        {
-            const int paired = w + half * (PARTNER - PAIRS), plain = PAIRS + w + half * PARTNER;
-            winograd_step(a + paired * word_step, row_step, word_step, b + paired * ISO_PANEL, sums);
-            v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + plain * word_step, row_step,
-                            b + plain * ISO_PANEL, sums);
-        }
+        ROLLED (int w = 0; w < PARTNER - PAIRS; w++)
+            UNROLLED (int half = 0; half < 2; half++) {
+                const int paired = w + half * (PARTNER - PAIRS), plain = PAIRS + w + half * PARTNER;
+                winograd_step(a + paired * word_step, row_step, word_step, b + paired * ISO_PANEL, sums);
+                v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + plain * word_step, row_step,
+                                b + plain * ISO_PANEL, sums);
+            }
         winograd_step(a + (PAIRS - 1) * word_step, row_step, word_step, b + (PAIRS - 1) * ISO_PANEL, sums);
     }
     const float *a_scales = k->a_scales + row, *b_scales = k->b_scales;
     const bool fresh = k->fresh;
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < MICRO_VECS; j++) {
-        float *c = &tile[row + i][col + j * ISO_LANES];
-        const vec scale = columns ? v_mul(v_set(a_scales[i]), v_load(b_scales + col + j * ISO_LANES)) : v_set(a_scales[i]);
-        const vec joined = v_fma(v_from_int(sums[i][j]), scale, fresh ? v_zero() : v_load(c));
-        v_store(c, !columns && b_scales ? v_mul(joined, v_load(b_scales + col + j * ISO_LANES)) : joined);
-    }
+    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
+        UNROLLED (int j = 0; j < MICRO_VECS; j++) {
+            float *c = &tile[row + i][col + j * ISO_LANES];
+            const vec scale = columns ? v_mul(v_set(a_scales[i]), v_load(b_scales + col + j * ISO_LANES))
+                                      : v_set(a_scales[i]);
+            const vec joined = v_fma(v_from_int(sums[i][j]), scale, fresh ? v_zero() : v_load(c));
+            v_store(c, !columns && b_scales ? v_mul(joined, v_load(b_scales + col + j * ISO_LANES)) : joined);
+        }
 }
 
 static void correct_panels(const iso_word *words, size_t panel_step, int count, int strips, int32_t *fix)
@@ -89,12 +92,12 @@ static void correct_panels(const iso_word *words, size_t panel_step, int count, 
     for (int first = 0; first < count; first += ISO_PANEL, words += panel_step) {
         vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
         for (int strip = 0; strip < strips; strip++)
-            UNROLL for (int w = 0; w < PAIRS; w++) UNROLL for (int j = 0; j < 2; j++)
-            {
-                const iso_word *at = words + (strip * ISO_STRIP_WORDS + w) * ISO_PANEL + j * ISO_LANES;
-                sums[j][w % 2] = v_dot(sums[j][w % 2], v_load(at), v_load(at + PARTNER * ISO_PANEL));
-            }
-        UNROLL for (int j = 0; j < 2; j++)
+            UNROLLED (int w = 0; w < PAIRS; w++)
+                UNROLLED (int j = 0; j < 2; j++) {
+                    const iso_word *at = words + (strip * ISO_STRIP_WORDS + w) * ISO_PANEL + j * ISO_LANES;
+                    sums[j][w % 2] = v_dot(sums[j][w % 2], v_load(at), v_load(at + PARTNER * ISO_PANEL));
+                }
+        UNROLLED (int j = 0; j < 2; j++)
             v_store(fix + first + j * ISO_LANES, v_sub_int(v_sub_int(v_zero(), sums[j][0]), sums[j][1]));
     }
 }
@@ -103,15 +106,15 @@ static void correct_rows(const iso_word *words, int count, int strips, int32_t *
 {
     for (int first = 0; first < count; first += ISO_LANES) {
         vec sums[ISO_LANES], total = v_zero();
-        UNROLL for (int i = 0; i < ISO_LANES; i++, words += ISO_BLOCK_WORDS)
-        {
+        UNROLLED (int i = 0; i < ISO_LANES; i++, words += ISO_BLOCK_WORDS) {
             sums[i] = v_dot(v_zero(), v_load(words), v_load(words + PARTNER));
             if (strips > 1)
                 sums[i] = v_dot(sums[i], v_load(words + ISO_STRIP_WORDS),
                                 v_load(words + ISO_STRIP_WORDS + PARTNER));
         }
         v_transpose(sums);
-        UNROLL for (int w = 0; w < PAIRS; w++) total = v_sub_int(total, sums[w]);
+        UNROLLED (int w = 0; w < PAIRS; w++)
+            total = v_sub_int(total, sums[w]);
         v_store(fix + first, total);
     }
 }
@@ -128,14 +131,14 @@ V_INLINE void join_block(bool columns, bool winograd, const block *k, const bloc
     for (int panel = 0, first = 0; first < at.cols; panel++, first += ISO_PANEL) {
         wide_block wide;
         const iso_word *words =
-            ISA(iso_read_block)(b, at.col + first, k->index, 0, k->strips * ISO_STRIP_WORDS, wide);
+            iso_read_block(b, at.col + first, k->index, 0, k->strips * ISO_STRIP_WORDS, wide);
         if (winograd)
             correct_panels(words, 0, ISO_PANEL, k->strips, fix.cols);
         fetcher ahead = {next->a + panel * next->a_panel, next->b + panel * b->panel_words};
         for (int col = first; col < ISO_MIN(at.cols, first + ISO_PANEL); col += MICRO_VECS * ISO_LANES)
             for (int row = 0; row < at.rows; row += MICRO_ROWS) {
                 join_micro(columns, winograd ? &fix : NULL, k, words + col - first, row, col, ahead, tile);
-                fetch_some(&ISA(iso_wanted), k->late ? MICRO_ROWS * MICRO_VECS : 0);
+                fetch_some(&iso_wanted, k->late ? MICRO_ROWS * MICRO_VECS : 0);
                 ahead.a += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
                 ahead.b += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
             }
@@ -171,27 +174,29 @@ static void join_few_rows(const iso_view *a, const iso_panels *b, area at, int f
         for (int n = first; n < end; n++) {
             wide_block wide;
             const int count = iso_block_words(b, n);
-            const iso_word *words = ISA(iso_read_block)(b, at.col + col, n, 0, count, wide);
+            const iso_word *words = iso_read_block(b, at.col + col, n, 0, count, wide);
             for (int row = 0; row < at.rows; row++) {
                 const iso_word *down = iso_slab_row(&slabs, n, at.row + row);
                 const vec scale = v_set(*iso_slab_scale(&slabs, n, at.row + row));
                 for (int lane = 0; lane < ISO_PANEL; lane += ISO_LANES) {
                     vec sums[CHAINS] = {v_zero(), v_zero(), v_zero(), v_zero()};
                     for (int w = 0; w < count; w += CHAINS)
-                        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = v_dot(
-                            sums[i], v_set_int(down[w + i]), v_load(words + (w + i) * ISO_PANEL + lane));
+                        UNROLLED (int i = 0; i < CHAINS; i++)
+                            sums[i] = v_dot(sums[i], v_set_int(down[w + i]),
+                                            v_load(words + (w + i) * ISO_PANEL + lane));
                     const vec part =
                         v_from_int(v_add_int(v_add_int(sums[0], sums[1]), v_add_int(sums[2], sums[3])));
                     float *c = &tile[row][col + lane];
                     const vec joined = v_fma(part, scale, fresh && n == first ? v_zero() : v_load(c));
- v_store(c, n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + col + lane)) : joined);
+                    v_store(c,
+                            n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + col + lane)) : joined);
                 }
             }
         }
 }
 
-void ISA(iso_join_blocks)(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first,
-                          int end, bool fresh, iso_tile_values tile)
+void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first, int end,
+                     bool fresh, iso_tile_values tile)
 {
     const iso_panels panels = iso_panels_of(b);
     const bool columns = a->type == ISO_COLUMN_PACK;

@@ -13,7 +13,7 @@ static void export_panels(const iso_view *from, const iso_view *to)
     for (int panel = 0; panel < breadth; panel += ISO_PANEL)
         for (int n = 0; n < (int)p.blocks; n++) {
             wide_block wide;
-            const iso_word *words = ISA(iso_read_block)(&p, panel, n, 0, iso_block_words(&p, n), wide);
+            const iso_word *words = iso_read_block(&p, panel, n, 0, iso_block_words(&p, n), wide);
             for (int i = panel; i < ISO_MIN(breadth, panel + ISO_PANEL); i++)
                 for (int j = 0, k = n * ISO_BLOCK; j < ISO_BLOCK && k < depth; j++, k++) {
                     const int row = p.narrow ? i : k, col = p.narrow ? k : i;
@@ -36,7 +36,7 @@ static void export_slabs(const iso_view *from, const iso_view *to)
         }
 }
 
-void ISA(iso_export)(const iso_view *from, const iso_view *to)
+void iso_export(const iso_view *from, const iso_view *to)
 {
     if (!iso_is_packed(from->type))
         memcpy(to->data, from->data, iso_reference_bytes(from));

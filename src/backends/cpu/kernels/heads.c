@@ -35,17 +35,18 @@ static void rope_area(const iso_call *call, const iso_cpu *cpu, area at, iso_til
 {
     (void)cpu;
     for (int i = 0; i < at.rows; i += ISO_LANES)
-        turn_area(call, (area){at.row + i, at.col, ISO_MIN(ISO_LANES, at.rows - i), at.cols}, tiles[0][i], ISO_TILE_STRIDE);
-    ISA(iso_finish)(call, at, tiles[0]);
+        turn_area(call, (area){at.row + i, at.col, ISO_MIN(ISO_LANES, at.rows - i), at.cols}, tiles[0][i],
+                  ISO_TILE_STRIDE);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_rope)(const iso_call *call, const iso_cpu *cpu)
+void iso_rope(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, rope_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, rope_area);
 }
 
-void ISA(iso_pack_head_rows)(const float *x, int count, int channels, bool values, iso_word *words, int step,
-                             float *scales)
+void iso_pack_head_rows(const float *x, int count, int channels, bool values, iso_word *words, int step,
+                        float *scales)
 {
     vec lanes[ISO_LANES], squares = v_zero();
     for (int block = 0; block < channels; block += ISO_BLOCK) {
@@ -89,23 +90,23 @@ static void pack_band(const iso_call *call, int first, int end, const iso_worker
     for (int row = first; row < end; row += ISO_LANES)
         for (int head = 0; head < pack.slabs; head++) {
             const int count = ISO_MIN(ISO_LANES, end - row);
-            fetch_lines(iso_row(&call->in[0], row + count) + head * ISO_LANES * h->head_size, ISO_LANES * h->head_size, false);
+            fetch_lines(iso_row(&call->in[0], row + count) + head * ISO_LANES * h->head_size,
+                        ISO_LANES * h->head_size, false);
             fetch_lines(iso_slab_row(&pack, head, row + count), ISO_LANES * pack.width, true);
             turn_area(call, (area){row, head * h->head_size, count, h->head_size}, x, channels);
-            ISA(iso_pack_head_rows)
-            (x, count, channels, head >= h->heads + h->kv_heads, iso_slab_row(&pack, head, row), pack.width,
-             scales);
+            iso_pack_head_rows(x, count, channels, head >= h->heads + h->kv_heads,
+                               iso_slab_row(&pack, head, row), pack.width, scales);
             v_store_some(iso_slab_scale(&pack, head, row), v_load(scales), count);
         }
 }
 
-void ISA(iso_pack_heads)(const iso_call *call, const iso_cpu *cpu)
+void iso_pack_heads(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_rows)(call, cpu, &call->in[0], pack_band);
+    iso_for_rows(call, cpu, &call->in[0], pack_band);
 }
 
-void ISA(iso_read_head)(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
-                        int step, float *scales)
+void iso_read_head(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
+                   int step, float *scales)
 {
     const iso_slabs slabs = shape.exact ? iso_slabs_of(view) : (iso_slabs){0};
     const iso_word *from = shape.exact ? iso_slab_row(&slabs, head, row)
@@ -120,16 +121,16 @@ void ISA(iso_read_head)(const iso_view *view, head_shape shape, int head, int ro
                      count - i);
 }
 
-void ISA(iso_read_head_run)(const iso_view *view, head_shape shape, int head, int row, int count,
-                            iso_word *words, float *scales)
+void iso_read_head_run(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
+                       float *scales)
 {
-    ISA(iso_read_head)(view, shape, head, row, count, words, shape.width, scales);
+    iso_read_head(view, shape, head, row, count, words, shape.width, scales);
     memset(words + count * shape.width, 0, sizeof *words * (ISO_RUN - count) * shape.width);
     for (int i = count; i < ISO_RUN; i++)
         scales[i] = 1;
 }
 
-void ISA(iso_mix_operand)(head_shape shape, const iso_word *rows, iso_word *operand)
+void iso_mix_operand(head_shape shape, const iso_word *rows, iso_word *operand)
 {
     for (int w = 0; w < token_words(shape, ISO_RUN); w++, operand += shape.channels)
         for (int d = 0; d < shape.size; d += ISO_LANES) {
@@ -157,12 +158,11 @@ static void store_run(const void *context, int task, const iso_worker *worker)
     }
     const iso_slabs to = iso_slabs_of(cache);
     for (int head = 0; head < to.slabs; head++)
-        ISA(iso_read_head)
-    (qkv, head_shape_of(call), call->attrs.heads.heads + head, run->row, run->count,
-     iso_slab_row(&to, head, row), to.width, iso_slab_scale(&to, head, row));
+        iso_read_head(qkv, head_shape_of(call), call->attrs.heads.heads + head, run->row, run->count,
+                      iso_slab_row(&to, head, row), to.width, iso_slab_scale(&to, head, row));
 }
 
-void ISA(iso_cache_store)(const iso_call *call, const iso_cpu *cpu)
+void iso_cache_store(const iso_call *call, const iso_cpu *cpu)
 {
     iso_pool_run(cpu->pool, iso_live(&call->in[1]), (size_t)iso_live(&call->in[0]) * call->out[0].cols,
                  store_run, call);

@@ -19,19 +19,19 @@ V_INLINE head_shape head_shape_of(const iso_call *call)
 }
 
 /* Packs up to 16 rows of `channels` floats, zero-padded, by their norms or as values. Writes 16 scales. */
-void ISA(iso_pack_head_rows)(const float *x, int count, int channels, bool values, iso_word *words, int step,
-                             float *scales);
+void iso_pack_head_rows(const float *x, int count, int channels, bool values, iso_word *words, int step,
+                        float *scales);
 
 /* Copies `count` rows of one head of a head pack, a cache or an f32 matrix; `step` is in words. */
-void ISA(iso_read_head)(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
-                        int step, float *scales);
+void iso_read_head(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
+                   int step, float *scales);
 
 /* Reads up to 64 rows, and fills the run with zeros under a scale of 1. */
-void ISA(iso_read_head_run)(const iso_view *view, head_shape shape, int head, int row, int count,
-                            iso_word *words, float *scales);
+void iso_read_head_run(const iso_view *view, head_shape shape, int head, int row, int count, iso_word *words,
+                       float *scales);
 
 /* A run's rows of words, as [word of tokens][channel]: what a mix multiplies by. */
-void ISA(iso_mix_operand)(head_shape shape, const iso_word *rows, iso_word *operand);
+void iso_mix_operand(head_shape shape, const iso_word *rows, iso_word *operand);
 
 V_INLINE word_kind kind_of(head_shape shape)
 {

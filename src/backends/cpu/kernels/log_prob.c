@@ -29,7 +29,7 @@ static size_t padded_blocks(const iso_call *call)
     return ISO_ROUND_UP(ISO_CEIL_DIV(call->in[0].cols, ISO_BLOCK), ISO_LANES);
 }
 
-size_t ISA(iso_log_prob_scratch)(const iso_call *call, int threads)
+size_t iso_log_prob_scratch(const iso_call *call, int threads)
 {
     return 2 * padded_blocks(call) * threads * sizeof(float);
 }
@@ -70,15 +70,15 @@ static void log_prob_band(const iso_call *call, int first, int end, const iso_wo
         for (int b = 0; b < blocks; b += ISO_LANES)
             v_store(tops + b, v_pow2(v_sub(v_load(tops + b), v_set(top))));
         const iso_softmax softmax = ((iso_softmax *)call->out[1].data)[row] =
-            (iso_softmax){top, ISA(iso_dot)(sums, tops, blocks, 0)};
+            (iso_softmax){top, iso_dot(sums, tops, blocks, 0)};
         const int32_t id = ((const int32_t *)call->in[1].data)[row];
         *iso_row(&call->out[0], row) = id < 0 ? 0 : iso_log_prob_value(logits[id], softmax);
     }
 }
 
-void ISA(iso_log_prob)(const iso_call *call, const iso_cpu *cpu)
+void iso_log_prob(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_rows)(call, cpu, &call->in[0], log_prob_band);
+    iso_for_rows(call, cpu, &call->in[0], log_prob_band);
 }
 
 static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -97,12 +97,12 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
         if (target >= 0 && target < at.cols)
             tiles[0][i][target] -= weight;
     }
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_log_prob_grad)(const iso_call *call, const iso_cpu *cpu)
+void iso_log_prob_grad(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, gradient_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, gradient_area);
 }
 
 /* The total of up to a block of sampling weights. */
@@ -159,7 +159,7 @@ static void sample_band(const iso_call *call, int first, int end, const iso_work
     }
 }
 
-void ISA(iso_sample)(const iso_call *call, const iso_cpu *cpu)
+void iso_sample(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_rows)(call, cpu, &call->in[0], sample_band);
+    iso_for_rows(call, cpu, &call->in[0], sample_band);
 }

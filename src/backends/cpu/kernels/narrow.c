@@ -14,17 +14,17 @@ V_INLINE vec merge(uint32_t mask, vec a, vec b)
     return v_xor(b, v_and(v_xor(a, b), halves(mask)));
 }
 
-void ISA(iso_write_block)(const iso_panels *p, int panel, int block, const wide_block wide)
+void iso_write_block(const iso_panels *p, int panel, int block, const wide_block wide)
 {
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
     const int words = iso_block_words(p, block);
     int count = 0;
     for (int at = 0; at < words * ISO_PANEL; at += 2 * ISO_LANES) {
         uint64_t large = 0;
-        UNROLL for (int j = 0; j < 2; j++) large |=
-            (uint64_t)v_halves_set(
-                v_and(v_add_halves(v_load(wide + at + j * ISO_LANES), halves(1024)), halves(0xf800)))
-            << 32 * j;
+        UNROLLED (int j = 0; j < 2; j++)
+            large |= (uint64_t)v_halves_set(
+                         v_and(v_add_halves(v_load(wide + at + j * ISO_LANES), halves(1024)), halves(0xf800)))
+                     << 32 * j;
         for (; large; large &= large - 1) {
             const int place = 2 * at + __builtin_ctzll(large);
             const int16_t value = (int16_t)((const iso_half *)wide)[place];
@@ -39,20 +39,18 @@ void ISA(iso_write_block)(const iso_panels *p, int panel, int block, const wide_
         const iso_word *from = wide + group / 2 * ISO_LANES * ISO_PANEL + group % 2 * ISO_LANES;
         vec spare[ISO_NARROW_BITS];
         spare[10] = v_zero();
-        UNROLL for (int m = 0; m < SPARE; m++)
-        {
+        UNROLLED (int m = 0; m < SPARE; m++) {
             const vec q = v_load(from + (ISO_NARROW_BITS + m) * ISO_PANEL);
             spare[2 * m] = v_shift_halves_right(q, 6), spare[2 * m + 1] = v_shift_halves_right(q, 1);
             spare[10] = merge(1 << m, v_shift_halves_left(q, m), spare[10]);
         }
-        UNROLL for (int i = 0; i < ISO_NARROW_BITS; i++)
+        UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++)
             v_store(to + i * ISO_LANES,
                     merge(31, spare[i], v_shift_halves_left(v_load(from + i * ISO_PANEL), SPARE)));
     }
 }
 
-const iso_word *ISA(iso_read_block)(const iso_panels *p, int panel, int block, int first, int end,
-                                    wide_block wide)
+const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int first, int end, wide_block wide)
 {
     const iso_word *from = iso_panel_block(p, panel, block);
     if (!p->narrow)
@@ -62,15 +60,13 @@ const iso_word *ISA(iso_read_block)(const iso_panels *p, int panel, int block, i
     for (int group = first / 8; group < end / 8; group++, from += GROUP_WORDS) {
         iso_word *to = wide + group / 2 * ISO_LANES * ISO_PANEL + group % 2 * ISO_LANES;
         vec stored[ISO_NARROW_BITS];
-        UNROLL for (int i = 0; i < ISO_NARROW_BITS; i++)
-        {
+        UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++) {
             if (first == 0 && end > ISO_LANES)
                 __builtin_prefetch(from + i * ISO_LANES + AHEAD);
             stored[i] = v_load(from + i * ISO_LANES);
             v_store(to + i * ISO_PANEL, v_shift_halves_right(stored[i], SPARE));
         }
-        UNROLL for (int m = 0; m < SPARE; m++)
-        {
+        UNROLLED (int m = 0; m < SPARE; m++) {
             vec q = merge(0xf800, v_shift_halves_left(stored[2 * m], 11),
                           v_shift_halves_left(stored[2 * m + 1], 6));
             q = merge(32, v_shift_halves_left(stored[10], SPARE - m), q);

@@ -5,7 +5,7 @@
 static void read_block(const iso_view *view, bool along, int first, int count, int k, int depth,
                        iso_tile_values tile)
 {
-    ISA(iso_read_area)(view, along ? (area){first, k, count, depth} : (area){k, first, depth, count}, tile);
+    iso_read_area(view, along ? (area){first, k, count, depth} : (area){k, first, depth, count}, tile);
 }
 
 /* As iso_join_blocks, in either arithmetic. Uses the last two tiles. */
@@ -14,7 +14,7 @@ static void join(const iso_call *call, const iso_cpu *cpu, area at, int first, i
 {
     const iso_view *a = &call->in[0], *b = &call->in[1];
     if (a->type != ISO_F32) {
-        ISA(iso_join_blocks)(cpu, a, b, at, first, end, fresh, c);
+        iso_join_blocks(cpu, a, b, at, first, end, fresh, c);
         return;
     }
     const bool a_along = call->kind != ISO_OP_PRODUCT_DW;
@@ -23,12 +23,11 @@ static void join(const iso_call *call, const iso_cpu *cpu, area at, int first, i
         const int k = n * ISO_BLOCK, depth = ISO_MIN(ISO_BLOCK, (a_along ? a->cols : iso_live(a)) - k);
         read_block(b, b_along, at.col, at.cols, k, depth, tiles[b_along ? 2 : 3]);
         if (b_along)
-            ISA(iso_transpose)(tiles[2], ISO_TILE_STRIDE, at.cols, depth, tiles[3], ISO_TILE_STRIDE);
+            iso_transpose(tiles[2], ISO_TILE_STRIDE, at.cols, depth, tiles[3], ISO_TILE_STRIDE);
         read_block(a, a_along, at.row, at.rows, k, depth, tiles[2]);
         const broadcast down = {tiles[2], a_along ? ISO_TILE_STRIDE : 1, a_along ? 1 : ISO_TILE_STRIDE};
-        ISA(iso_multiply_words)
-        (fresh && n == first ? FLOAT_WORDS : MORE_FLOAT_WORDS, down, at.rows, tiles[3], ISO_TILE_STRIDE,
-         at.cols, depth, c[0], ISO_TILE_STRIDE);
+        iso_multiply_words(fresh && n == first ? FLOAT_WORDS : MORE_FLOAT_WORDS, down, at.rows, tiles[3],
+                           ISO_TILE_STRIDE, at.cols, depth, c[0], ISO_TILE_STRIDE);
     }
 }
 
@@ -66,27 +65,26 @@ static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_t
                            kept->type ? ISO_BLOCK : at.cols};
         multiply_with_twin(call, cpu, half, tiles[part], tiles);
         if (kept->type)
-            ISA(iso_pack_rows)(kept, half, tiles[part], NULL);
+            iso_pack_rows(kept, half, tiles[part], NULL);
     }
-    ISA(iso_swiglu_tile)(at, tiles[0], tiles[1]);
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_swiglu_tile(at, tiles[0], tiles[1]);
+    iso_finish(call, at, tiles[0]);
 }
 
 static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     multiply_with_twin(call, cpu, at, tiles[0], tiles);
     if (call->kind == ISO_OP_DX_SWIGLU_GRAD)
-        ISA(iso_finish_swiglu_grad)(call, &call->in[2], at, tiles);
+        iso_finish_swiglu_grad(call, &call->in[2], at, tiles);
     else
-        ISA(iso_finish)(call, at, tiles[0]);
+        iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_product)(const iso_call *call, const iso_cpu *cpu)
+void iso_product(const iso_call *call, const iso_cpu *cpu)
 {
     const int cols = call->kind == ISO_OP_DX_SWIGLU_GRAD ? call->in[1].cols : iso_result(call)->cols;
-    ISA(iso_for_areas)
-    (call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
-     call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
+                  call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
 }
 
 /* tiles[0] holds the chains of the present group, and tiles[1] the total. */
@@ -96,17 +94,17 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
     const int count = iso_live_tiles(axis);
     bool resumes = axis->flags & ISO_RESUMES, has_total = false;
     if (resumes)
-        ISA(iso_read_area)(&call->out[1], at, tiles[0]);
+        iso_read_area(&call->out[1], at, tiles[0]);
     for (int first = 0, end = 0; first < count; first = end, resumes = false) {
         while (++end < count && !iso_ends_group(axis, end - 1))
             continue;
         join(call, cpu, at, first, end, !resumes, tiles[0], tiles);
         if (!iso_ends_group(axis, end - 1)) {
-            ISA(iso_write_area)(&call->out[1], at, tiles[0]);
+            iso_write_area(&call->out[1], at, tiles[0]);
             break;
         }
         if (!has_total && axis->flags & ISO_ADDS) {
-            ISA(iso_read_area)(&call->out[0], at, tiles[1]);
+            iso_read_area(&call->out[0], at, tiles[1]);
             has_total = true;
         }
         for (int i = 0; i < at.rows; i++)
@@ -116,12 +114,11 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
         has_total = true;
     }
     if (has_total)
-        ISA(iso_write_area)(&call->out[0], at, tiles[1]);
+        iso_write_area(&call->out[0], at, tiles[1]);
 }
 
-void ISA(iso_product_dw)(const iso_call *call, const iso_cpu *cpu)
+void iso_product_dw(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
-        ISA(iso_for_areas)
-    (call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
+        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
 }

@@ -6,10 +6,10 @@ V_INLINE vec row_scales(iso_type type, const char *const *rows, int cols)
 {
     vec squares = v_zero(), lanes[ISO_LANES];
     for (int block = 0; block < cols; block += ISO_BLOCK) {
-        UNROLL for (int i = 0; i < ISO_LANES; i++) lanes[i] = v_set(ISO_ROW_FLOOR);
+        UNROLLED (int i = 0; i < ISO_LANES; i++)
+            lanes[i] = v_set(ISO_ROW_FLOOR);
         for (int j = block; j < ISO_MIN(cols, block + ISO_BLOCK); j += ISO_LANES)
-            UNROLL for (int i = 0; i < ISO_LANES; i++)
-            {
+            UNROLLED (int i = 0; i < ISO_LANES; i++) {
                 const vec x = v_load_as(type, rows[i] + j * iso_value_bytes(type), cols - j);
                 lanes[i] = v_fma(x, x, lanes[i]);
             }
@@ -41,8 +41,7 @@ V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panel
                       j = block * ISO_BLOCK + 2 * word;
             const int left = w->cols - j;
             vec lanes[ISO_LANES];
-            UNROLL for (int i = 0; i < ISO_LANES; i++, ahead += 2 * ISO_LANES * unit)
-            {
+            UNROLLED (int i = 0; i < ISO_LANES; i++, ahead += 2 * ISO_LANES * unit) {
                 const vec a = v_load_as(type, rows[lane + i] + j * unit, left),
                           inverse = v_set(inverses[lane + i]);
                 const vec b = v_load_as(type, rows[lane + i] + (j + ISO_LANES) * unit, left - ISO_LANES);
@@ -51,10 +50,11 @@ V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panel
                 __builtin_prefetch(ahead + ISO_LANES * unit, 0, 2);
             }
             v_transpose(lanes);
-            UNROLL for (int i = 0; i < ISO_LANES; i++) v_store(
-                wide + (word + i) * ISO_PANEL + lane, v_and(v_half_integers(lanes[i]), usable[square % 2]));
+            UNROLLED (int i = 0; i < ISO_LANES; i++)
+                v_store(wide + (word + i) * ISO_PANEL + lane,
+                        v_and(v_half_integers(lanes[i]), usable[square % 2]));
         }
-        ISA(iso_write_block)(pack, first, block, wide);
+        iso_write_block(pack, first, block, wide);
     }
 }
 
@@ -70,7 +70,7 @@ static void pack_weight_panel(const void *context, int task, const iso_worker *w
                          task * ISO_PANEL);
 }
 
-void ISA(iso_pack_weight)(const iso_call *call, const iso_cpu *cpu)
+void iso_pack_weight(const iso_call *call, const iso_cpu *cpu)
 {
     const iso_view *w = &call->in[0];
     iso_pool_run(cpu->pool, ISO_CEIL_DIV(w->rows, ISO_PANEL), (size_t)w->rows * w->cols, pack_weight_panel,
@@ -101,11 +101,10 @@ static void repack_weight_panel(const void *context, int task, const iso_worker 
             for (int line = 1; line <= 2 * ISO_NARROW_BITS; line++)
                 __builtin_prefetch(ahead + word * 2 * ISO_NARROW_BITS + line * ISO_LANES, 0, 2);
             const iso_word *words =
-                ISA(iso_read_block)(&from, row, block, word, word + ISO_LANES, wide) + word * ISO_PANEL;
-            ISA(iso_transpose)(words, ISO_PANEL, ISO_LANES, ISO_PANEL, panel + row * ISO_LANES, ISO_LANES);
+                iso_read_block(&from, row, block, word, word + ISO_LANES, wide) + word * ISO_PANEL;
+            iso_transpose(words, ISO_PANEL, ISO_LANES, ISO_PANEL, panel + row * ISO_LANES, ISO_LANES);
         }
-        UNROLL for (int half = 0; half < 2; half++)
-        {
+        UNROLLED (int half = 0; half < 2; half++) {
             for (int i = 0; i < ISO_BLOCK; i++)
                 v_store(&tile[i][half * ISO_LANES], i < count ? weight_values(panel + (first + i) * ISO_LANES,
                                                                               half, from.scales[first + i])
@@ -115,18 +114,18 @@ static void repack_weight_panel(const void *context, int task, const iso_worker 
                 v_max_abs(v_column_dot(column, column, ISO_PANEL, ISO_COLUMN_FLOOR), squares[half]);
         }
     }
-    UNROLL for (int half = 0; half < 2; half++)
-    {
+    UNROLLED (int half = 0; half < 2; half++) {
         const vec scales = v_norm_scale(squares[half]);
         v_store(to.scales + task * ISO_PANEL + half * ISO_LANES, scales);
         inverse[half] = v_inverse(scales), usable[half] = v_usable(scales);
     }
     for (int row = 0; row < rows; row += 2, panel += ISO_PANEL) {
         vec pairs[2];
-        UNROLL for (int half = 0; half < 2; half++) pairs[half] =
-            v_pair(v_round(weight_values(panel, half, from.scales[row]), inverse[half]),
-                   v_round(weight_values(panel + ISO_LANES, half, from.scales[row + 1]), inverse[half]));
-        UNROLL for (int half = 0; half < 2; half++)
+        UNROLLED (int half = 0; half < 2; half++)
+            pairs[half] =
+                v_pair(v_round(weight_values(panel, half, from.scales[row]), inverse[half]),
+                       v_round(weight_values(panel + ISO_LANES, half, from.scales[row + 1]), inverse[half]));
+        UNROLLED (int half = 0; half < 2; half++)
             v_store(panel + half * ISO_LANES, v_and(v_half_integers(pairs[half]), usable[half]));
     }
     memset(panel, 0, (to.depth - rows / 2) * ISO_PANEL * sizeof *panel);
@@ -135,16 +134,16 @@ static void repack_weight_panel(const void *context, int task, const iso_worker 
 static void repack_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    ISA(iso_read_area)(&call->in[0], at, tiles[0]);
-    ISA(iso_clear_around)(at, ISO_BLOCK, tiles[0]);
-    ISA(iso_pack_columns)(&call->out[0], at, tiles[0], NULL);
+    iso_read_area(&call->in[0], at, tiles[0]);
+    iso_clear_around(at, ISO_BLOCK, tiles[0]);
+    iso_pack_columns(&call->out[0], at, tiles[0], NULL);
 }
 
-void ISA(iso_repack)(const iso_call *call, const iso_cpu *cpu)
+void iso_repack(const iso_call *call, const iso_cpu *cpu)
 {
     const iso_view *x = &call->in[0];
     if (x->type == ISO_ROW_PACK)
-        ISA(iso_for_areas)(call, cpu, iso_live(x), x->cols, 1, repack_area);
+        iso_for_areas(call, cpu, iso_live(x), x->cols, 1, repack_area);
     else
         iso_pool_run(cpu->pool, ISO_CEIL_DIV(x->cols, ISO_PANEL), (size_t)x->rows * x->cols,
                      repack_weight_panel, call);

@@ -11,7 +11,7 @@ static void find_inverses(const iso_call *call, int first, int end, const iso_wo
         const float *x = iso_row(&call->in[0], row);
         for (int span = 0; span < call->out[1].cols; span++, x += width)
             iso_row(&call->out[1], row)[span] =
-                iso_inverse_rms(ISA(iso_dot)(x, x, width, ISO_ROW_FLOOR), width, call->attrs.scalar);
+                iso_inverse_rms(iso_dot(x, x, width, ISO_ROW_FLOOR), width, call->attrs.scalar);
     }
 }
 
@@ -57,13 +57,13 @@ static void normalize_area(const iso_call *call, const iso_cpu *cpu, area at, is
         start += p.cols;
     }
     pass_through(&call->in[0], at, end, tiles[0]);
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_rms_norm)(const iso_call *call, const iso_cpu *cpu)
+void iso_rms_norm(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_rows)(call, cpu, &call->in[0], find_inverses);
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, normalize_area);
+    iso_for_rows(call, cpu, &call->in[0], find_inverses);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, normalize_area);
 }
 
 /* The scratch is each span's mean, and then two spans for each thread. */
@@ -77,7 +77,7 @@ static size_t scratch_before(const iso_call *call, int thread)
     return padded((size_t)call->in[2].rows * call->in[2].cols) + 2 * padded(iso_span_width(call)) * thread;
 }
 
-size_t ISA(iso_rms_norm_grad_scratch)(const iso_call *call, int threads)
+size_t iso_rms_norm_grad_scratch(const iso_call *call, int threads)
 {
     return scratch_before(call, threads) * sizeof(float);
 }
@@ -99,7 +99,7 @@ static void find_means(const iso_call *call, int first, int end, const iso_worke
                 v_store(weighted + j,
                         v_mul(v_load_some(dy + j, width - j), v_load_some(weight + j, width - j)));
             }
-            means[(size_t)row * spans + span] = ISA(iso_dot)(weighted, normed, width, 0) * (1 / (float)width);
+            means[(size_t)row * spans + span] = iso_dot(weighted, normed, width, 0) * (1 / (float)width);
         }
     }
 }
@@ -134,16 +134,16 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
         start += p.cols;
     }
     pass_through(&call->in[3], at, end, tiles[0]);
-    ISA(iso_clear_around)(at, ISO_BLOCK, tiles[1]);
-    ISA(iso_clear_around)(at, ISO_BLOCK, tiles[2]);
+    iso_clear_around(at, ISO_BLOCK, tiles[1]);
+    iso_clear_around(at, ISO_BLOCK, tiles[2]);
     for (int j = 0; j < end; j += ISO_LANES)
         v_store_some(iso_row(&call->out[1], at.row / ISO_BLOCK) + at.col + j,
                      v_column_dot(&tiles[1][0][j], &tiles[2][0][j], ISO_TILE_STRIDE, 0), end - j);
-    ISA(iso_finish)(call, at, tiles[0]);
+    iso_finish(call, at, tiles[0]);
 }
 
-void ISA(iso_rms_norm_grad)(const iso_call *call, const iso_cpu *cpu)
+void iso_rms_norm_grad(const iso_call *call, const iso_cpu *cpu)
 {
-    ISA(iso_for_rows)(call, cpu, &call->in[0], find_means);
-    ISA(iso_for_areas)(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 2, gradient_area);
+    iso_for_rows(call, cpu, &call->in[0], find_means);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 2, gradient_area);
 }

@@ -16,7 +16,9 @@
 #include "backends/cpu/layout.h"
 
 #define V_INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 16") for
+#define TWICE_UNROLLED _Pragma("GCC unroll 2") for
+#define ROLLED _Pragma("GCC unroll 1") for
 
 #ifdef __AVX512F__
 #include "simd_avx512.h"

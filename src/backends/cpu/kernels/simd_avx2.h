@@ -176,24 +176,25 @@ V_INLINE float v_sum(vec a)
 V_INLINE void transpose_eight(__m256 r[8])
 {
     __m256 t[8], u[8];
-    UNROLL for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(r[i], r[i + 1]),
-                                          t[i + 1] = _mm256_unpackhi_ps(r[i], r[i + 1]);
-    UNROLL for (int i = 0; i < 8; i += 2)
-    {
+    UNROLLED (int i = 0; i < 8; i += 2)
+        t[i] = _mm256_unpacklo_ps(r[i], r[i + 1]), t[i + 1] = _mm256_unpackhi_ps(r[i], r[i + 1]);
+    UNROLLED (int i = 0; i < 8; i += 2) {
         const int from = i / 4 * 4 + i % 4 / 2;
         u[i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44),
         u[i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xee);
     }
-    UNROLL for (int i = 0; i < 4; i++) r[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20),
-                                       r[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+    UNROLLED (int i = 0; i < 4; i++)
+        r[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20),
+        r[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
 }
 
 static inline void v_transpose(vec r[ISO_LANES])
 {
     __m256 quarters[4][8];
-    UNROLL for (int i = 0; i < ISO_LANES; i++) quarters[i / 8][i % 8] = r[i].low,
-                                                                   quarters[2 + i / 8][i % 8] = r[i].high;
-    UNROLL for (int q = 0; q < 4; q++) transpose_eight(quarters[q]);
-    UNROLL for (int i = 0; i < ISO_LANES; i++) r[i] =
-        (vec){quarters[i / 8 * 2][i % 8], quarters[i / 8 * 2 + 1][i % 8]};
+    UNROLLED (int i = 0; i < ISO_LANES; i++)
+        quarters[i / 8][i % 8] = r[i].low, quarters[2 + i / 8][i % 8] = r[i].high;
+    UNROLLED (int q = 0; q < 4; q++)
+        transpose_eight(quarters[q]);
+    UNROLLED (int i = 0; i < ISO_LANES; i++)
+        r[i] = (vec){quarters[i / 8 * 2][i % 8], quarters[i / 8 * 2 + 1][i % 8]};
 }

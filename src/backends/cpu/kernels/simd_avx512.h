@@ -132,20 +132,19 @@ V_INLINE float v_sum(vec a)
 V_INLINE void v_transpose(vec r[ISO_LANES])
 {
     vec t[ISO_LANES];
-    UNROLL for (int i = 0; i < 16; i += 2) t[i] = _mm512_unpacklo_ps(r[i], r[i + 1]),
-                                           t[i + 1] = _mm512_unpackhi_ps(r[i], r[i + 1]);
-    UNROLL for (int i = 0; i < 16; i += 2)
-    {
+    UNROLLED (int i = 0; i < 16; i += 2)
+        t[i] = _mm512_unpacklo_ps(r[i], r[i + 1]), t[i + 1] = _mm512_unpackhi_ps(r[i], r[i + 1]);
+    UNROLLED (int i = 0; i < 16; i += 2) {
         const int from = i / 4 * 4 + i % 4 / 2;
         r[i] = _mm512_shuffle_ps(t[from], t[from + 2], 0x44),
         r[i + 1] = _mm512_shuffle_ps(t[from], t[from + 2], 0xee);
     }
-    UNROLL for (int i = 0; i < 8; i++)
-    {
+    UNROLLED (int i = 0; i < 8; i++) {
         const int at = i / 4 * 8 + i % 4;
         t[at] = _mm512_shuffle_f32x4(r[at], r[at + 4], 0x88),
         t[at + 4] = _mm512_shuffle_f32x4(r[at], r[at + 4], 0xdd);
     }
-    UNROLL for (int i = 0; i < 8; i++) r[i] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0x88),
-                                       r[i + 8] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0xdd);
+    UNROLLED (int i = 0; i < 8; i++)
+        r[i] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0x88),
+        r[i + 8] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0xdd);
 }

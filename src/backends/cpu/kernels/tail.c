@@ -48,7 +48,8 @@ V_INLINE void pack_rows(const iso_slabs *pack, area at, iso_tile_values tile, bo
         v_store(inverses, v_inverse(scales));
         v_store(usable, v_usable(scales));
         iso_word *words = iso_slab_row(pack, block, at.row + first);
-        for (int i = 0, row = first; i < count; i++, row++, words += ISO_BLOCK_WORDS, fetch_some(&ISA(iso_wanted), FETCH))
+        for (int i = 0, row = first; i < count;
+             i++, row++, words += ISO_BLOCK_WORDS, fetch_some(&iso_wanted, FETCH))
             for (int j = 0; j < width; j += 2 * ISO_LANES) {
                 const vec inverse = v_set(inverses[i]);
                 const vec a = rounded(v_load(&tile[row][j]), inverse, dithers, noise_at(n, dithers, row, j));
@@ -64,8 +65,7 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
 {
     for (int first = 0; first < at.cols; first += ISO_PANEL) {
         vec inverse[2], usable[2];
-        UNROLL for (int half = 0; half < 2; half++)
-        {
+        UNROLLED (int half = 0; half < 2; half++) {
             const float *column = &tile[0][first + half * ISO_LANES];
             const vec scales = v_norm_scale(v_column_dot(column, column, ISO_TILE_STRIDE, ISO_COLUMN_FLOOR));
             v_store(pack->scales + at.row / ISO_BLOCK * pack->breadth + at.col + first + half * ISO_LANES,
@@ -73,9 +73,8 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
             inverse[half] = v_inverse(scales), usable[half] = v_usable(scales);
         }
         iso_word *words = iso_panel_block(pack, at.col + first, at.row / ISO_BLOCK);
-        for (int i = 0; i < ISO_BLOCK; i += 2, words += ISO_PANEL, fetch_some(&ISA(iso_wanted), i % 4 ? 0 : FETCH))
-            UNROLL for (int half = 0; half < 2; half++)
-            {
+        for (int i = 0; i < ISO_BLOCK; i += 2, words += ISO_PANEL, fetch_some(&iso_wanted, i % 4 ? 0 : FETCH))
+            UNROLLED (int half = 0; half < 2; half++) {
                 const int j = first + half * ISO_LANES;
                 const vec a =
                     rounded(v_load(&tile[i][j]), inverse[half], dithers, noise_at(n, dithers, i, j));
@@ -86,7 +85,7 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
     }
 }
 
-void ISA(iso_pack_rows)(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
 {
     const iso_slabs slabs = iso_slabs_of(pack);
     noise n;
@@ -98,7 +97,7 @@ void ISA(iso_pack_rows)(const iso_view *pack, area at, iso_tile_values tile, con
     }
 }
 
-void ISA(iso_pack_columns)(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
 {
     const iso_panels panels = iso_panels_of(pack);
     noise n;
@@ -110,7 +109,7 @@ void ISA(iso_pack_columns)(const iso_view *pack, area at, iso_tile_values tile, 
     }
 }
 
-void ISA(iso_finish)(const iso_call *call, area at, iso_tile_values tile)
+void iso_finish(const iso_call *call, area at, iso_tile_values tile)
 {
     const iso_view *addend = &call->in[ISO_ADDEND], *rows = &call->out[ISO_ROWS],
                    *columns = &call->out[ISO_COLUMNS];
@@ -120,13 +119,13 @@ void ISA(iso_finish)(const iso_call *call, area at, iso_tile_values tile)
             v_store(&tile[i][j], v_add(v_load(&tile[i][j]), v_load_some(from + j, at.cols - j)));
     }
     if (call->out[0].type)
-        ISA(iso_write_area)(&call->out[0], at, tile);
+        iso_write_area(&call->out[0], at, tile);
     if (!rows->type && !columns->type)
         return;
     const uint32_t key = call->attrs.dither ? iso_dither_key(call, at.row / ISO_BLOCK) : 0;
-    ISA(iso_clear_around)(at, columns->type ? ISO_BLOCK : 0, tile);
+    iso_clear_around(at, columns->type ? ISO_BLOCK : 0, tile);
     if (rows->type)
-        ISA(iso_pack_rows)(rows, at, tile, call->attrs.dither ? &key : NULL);
+        iso_pack_rows(rows, at, tile, call->attrs.dither ? &key : NULL);
     if (columns->type)
-        ISA(iso_pack_columns)(columns, at, tile, call->attrs.dither ? &key : NULL);
+        iso_pack_columns(columns, at, tile, call->attrs.dither ? &key : NULL);
 }

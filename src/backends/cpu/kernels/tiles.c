@@ -9,7 +9,7 @@ typedef struct {
     int first_tiled_input; /* products and look-ups reach their first two in other ways */
 } tiling;
 
-_Thread_local fetch_list ISA(iso_wanted);
+_Thread_local fetch_list iso_wanted;
 
 static int area_count(const tiling *t)
 {
@@ -18,7 +18,8 @@ static int area_count(const tiling *t)
 
 static area area_of(const tiling *t, int task)
 {
-    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height, col = task % across * t->width;
+    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height,
+              col = task % across * t->width;
     return (area){row, col, ISO_MIN(t->height, t->rows - row), ISO_MIN(t->width, t->cols - col)};
 }
 
@@ -30,22 +31,25 @@ static bool is_streamed(const iso_view *view)
 
 static void want(stripe s)
 {
-    if (ISA(iso_wanted).count < MOST_STRIPES)
-        ISA(iso_wanted).stripes[ISA(iso_wanted).count++] = s;
+    if (iso_wanted.count < MOST_STRIPES)
+        iso_wanted.stripes[iso_wanted.count++] = s;
 }
 
 static void want_area(const iso_view *view, area at, bool writes)
 {
     enum { RUN_LINES = 8, RUN_BYTES = RUN_LINES * LINE_BYTES };
     if (view->type == ISO_F32 && !(writes && is_streamed(view))) {
-        want((stripe){(const char *)(iso_row(view, at.row) + at.col), view->cols * sizeof(float), at.rows, ISO_CEIL_DIV(at.cols, ISO_LANES), writes});
+        want((stripe){(const char *)(iso_row(view, at.row) + at.col), view->cols * sizeof(float), at.rows,
+                      ISO_CEIL_DIV(at.cols, ISO_LANES), writes});
     } else if (view->type == ISO_ROW_PACK) {
         const iso_slabs slabs = iso_slabs_of(view);
-        want((stripe){(const char *)iso_slab_row(&slabs, at.col / ISO_BLOCK, at.row), RUN_BYTES, ISO_CEIL_DIV(at.rows, 2), RUN_LINES, writes});
+        want((stripe){(const char *)iso_slab_row(&slabs, at.col / ISO_BLOCK, at.row), RUN_BYTES,
+                      ISO_CEIL_DIV(at.rows, 2), RUN_LINES, writes});
     } else if (view->type == ISO_COLUMN_PACK) {
         const iso_panels panels = iso_panels_of(view);
         for (int col = ISO_ROUND_UP(at.cols, ISO_PANEL); (col -= ISO_PANEL) >= 0;)
-            want((stripe){(const char *)iso_panel_block(&panels, at.col + col, at.row / ISO_BLOCK), RUN_BYTES, sizeof(wide_block) / RUN_BYTES, RUN_LINES, writes});
+            want((stripe){(const char *)iso_panel_block(&panels, at.col + col, at.row / ISO_BLOCK), RUN_BYTES,
+                          sizeof(wide_block) / RUN_BYTES, RUN_LINES, writes});
     }
 }
 
@@ -64,7 +68,7 @@ static void run_area(const void *context, int task, const iso_worker *worker)
 {
     const tiling *t = context;
     const iso_call *call = t->call;
-    ISA(iso_wanted).count = 0;
+    iso_wanted.count = 0;
     if (task + 1 < area_count(t) && t->rows >= ISO_LANES) {
         const area next = area_of(t, task + 1);
         for (int i = ISO_OUTPUTS; i-- > 0;)
@@ -76,10 +80,11 @@ static void run_area(const void *context, int task, const iso_worker *worker)
     t->run(call, t->cpu, area_of(t, task), worker->scratch);
 }
 
-void ISA(iso_for_areas)(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
-                        tile_kernel *run)
+void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
+                   tile_kernel *run)
 {
-    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK, cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0};
+    tiling t = {call, cpu,       run,       rows,
+                cols, ISO_BLOCK, ISO_BLOCK, cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0};
     const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
                             call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
     const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
@@ -105,26 +110,26 @@ static void run_band(const void *context, int task, const iso_worker *worker)
     b->run(b->call, task * b->height, ISO_MIN((task + 1) * b->height, b->rows), worker);
 }
 
-void ISA(iso_for_rows)(const iso_call *call, const iso_cpu *cpu, const iso_view *view, row_kernel *run)
+void iso_for_rows(const iso_call *call, const iso_cpu *cpu, const iso_view *view, row_kernel *run)
 {
     const int rows = iso_live(view);
     const banding b = {call, run, rows, rows > 2 * ISO_PANEL || view->cols < 1 << 14 ? ISO_PANEL : 1};
     iso_pool_run(cpu->pool, ISO_CEIL_DIV(rows, b.height), (size_t)rows * view->cols, run_band, &b);
 }
 
-void ISA(iso_read_area)(const iso_view *view, area at, iso_tile_values tile)
+void iso_read_area(const iso_view *view, area at, iso_tile_values tile)
 {
     if (view->type == ISO_F32) {
         const float *from = iso_row(view, at.row) + at.col;
         const size_t step = view->cols;
-        for (int i = 0; i < at.rows; i++, from += step, fetch_some(&ISA(iso_wanted), FETCH))
+        for (int i = 0; i < at.rows; i++, from += step, fetch_some(&iso_wanted, FETCH))
             for (int j = 0; j < at.cols; j += ISO_LANES)
                 v_store(&tile[i][j], v_load_some(from + j, at.cols - j));
         return;
     }
     const iso_slabs pack = iso_slabs_of(view);
     for (int i = 0; i < at.rows; i++) {
-        fetch_some(&ISA(iso_wanted), FETCH);
+        fetch_some(&iso_wanted, FETCH);
         const iso_word *words = iso_slab_row(&pack, at.col / ISO_BLOCK, at.row + i) + at.col % ISO_BLOCK / 2;
         const vec scale = v_set(*iso_slab_scale(&pack, at.col / ISO_BLOCK, at.row + i));
         for (int j = 0; j < at.cols; j += ISO_LANES)
@@ -132,12 +137,12 @@ void ISA(iso_read_area)(const iso_view *view, area at, iso_tile_values tile)
     }
 }
 
-void ISA(iso_write_area)(const iso_view *view, area at, iso_tile_values tile)
+void iso_write_area(const iso_view *view, area at, iso_tile_values tile)
 {
     float *to = iso_row(view, at.row) + at.col;
     const size_t step = view->cols;
     const bool streams = is_streamed(view);
-    for (int i = 0; i < at.rows; i++, to += step, fetch_some(&ISA(iso_wanted), FETCH))
+    for (int i = 0; i < at.rows; i++, to += step, fetch_some(&iso_wanted, FETCH))
         for (int j = 0; j < at.cols; j += ISO_LANES)
             if (streams)
                 v_stream(to + j, v_load(&tile[i][j]));
@@ -147,7 +152,7 @@ void ISA(iso_write_area)(const iso_view *view, area at, iso_tile_values tile)
         v_end_streams();
 }
 
-void ISA(iso_clear_around)(area at, int rows, iso_tile_values tile)
+void iso_clear_around(area at, int rows, iso_tile_values tile)
 {
     const int width = ISO_ROUND_UP(at.cols, 2 * ISO_STRIP_WORDS);
     for (int i = 0; at.cols < width && i < at.rows; i++)
@@ -156,7 +161,7 @@ void ISA(iso_clear_around)(area at, int rows, iso_tile_values tile)
         memset(tile[i], 0, width * sizeof(float));
 }
 
-float ISA(iso_dot)(const float *a, const float *b, int count, float start)
+float iso_dot(const float *a, const float *b, int count, float start)
 {
     if (count <= ISO_BLOCK)
         return v_sum(v_block_chains(a, b, count, start));
@@ -166,7 +171,7 @@ float ISA(iso_dot)(const float *a, const float *b, int count, float start)
     float sums[ISO_BLOCK];
     for (int at = 0; at < count; at += span)
         sums[parts++] = span == ISO_BLOCK ? v_sum(v_block_chains(a + at, b + at, count - at, start))
-                                          : ISA(iso_dot)(a + at, b + at, ISO_MIN(span, count - at), start);
+                                          : iso_dot(a + at, b + at, ISO_MIN(span, count - at), start);
     vec chains = v_zero();
     for (int i = 0; i < parts; i += ISO_LANES)
         chains = v_add(v_load_some(sums + i, parts - i), chains);

@@ -29,15 +29,15 @@ static void gather_grad_area(const iso_call *call, const iso_cpu *cpu, area at, 
             v_store(&tiles[1][i][j], chain);
         }
     if (!suspends || first_group != last_group)
-        ISA(iso_write_area)(&call->out[0], at, tiles[0]);
+        iso_write_area(&call->out[0], at, tiles[0]);
     if (suspends)
-        ISA(iso_write_area)(&call->out[1], at, tiles[1]);
+        iso_write_area(&call->out[1], at, tiles[1]);
 }
 
-void ISA(iso_gather_grad)(const iso_call *call, const iso_cpu *cpu)
+void iso_gather_grad(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
-        ISA(iso_for_areas)(call, cpu, call->out[0].rows, call->out[0].cols, 1, gather_grad_area);
+        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, 1, gather_grad_area);
 }
 
 static size_t value_count(const iso_call *call)
@@ -62,10 +62,10 @@ static void square_chunk(const void *context, int task, const iso_worker *worker
     const iso_call *call = context;
     const float *x = (const float *)call->in[0].data + (size_t)task * ISO_SQUARES_CHUNK;
     iso_row(&call->out[0], 0)[call->attrs.offset + task] =
-        ISA(iso_dot)(x, x, chunk_length(call, task), ISO_ROW_FLOOR);
+        iso_dot(x, x, chunk_length(call, task), ISO_ROW_FLOOR);
 }
 
-void ISA(iso_squares)(const iso_call *call, const iso_cpu *cpu)
+void iso_squares(const iso_call *call, const iso_cpu *cpu)
 {
     for_chunks(call, cpu, square_chunk);
 }
@@ -122,7 +122,7 @@ static void update_chunk(const void *context, int task, const iso_worker *worker
     }
 }
 
-void ISA(iso_adamw)(const iso_call *call, const iso_cpu *cpu)
+void iso_update(const iso_call *call, const iso_cpu *cpu)
 {
     if (!isnan(iso_row(&call->in[1], 0)[1]))
         for_chunks(call, cpu, update_chunk);

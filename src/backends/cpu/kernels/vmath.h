@@ -122,7 +122,8 @@ V_INLINE vec v_add_eight(const vec s[8])
 V_INLINE vec v_join_chains(const vec c[ISO_LANES])
 {
     vec s[8];
-    UNROLL for (int i = 0; i < 8; i++) s[i] = v_add(c[i], c[i + 8]);
+    UNROLLED (int i = 0; i < 8; i++)
+        s[i] = v_add(c[i], c[i + 8]);
     return v_add_eight(s);
 }
 
@@ -136,8 +137,9 @@ V_INLINE vec v_sums(vec rows[ISO_LANES])
 V_INLINE vec v_largest(vec rows[ISO_LANES], bool magnitudes)
 {
     v_transpose(rows);
-    UNROLL for (int step = 8; step; step /= 2) UNROLL for (int i = 0; i < step; i++) rows[i] =
-        magnitudes ? v_max_unsigned(rows[i], rows[i + step]) : v_max(rows[i], rows[i + step]);
+    UNROLLED (int step = 8; step; step /= 2)
+        UNROLLED (int i = 0; i < step; i++)
+            rows[i] = magnitudes ? v_max_unsigned(rows[i], rows[i + step]) : v_max(rows[i], rows[i + step]);
     return rows[0];
 }
 
@@ -146,8 +148,8 @@ V_INLINE vec v_block_chains(const float *a, const float *b, int count, float sta
 {
     vec chains = v_set(start);
     if (count >= ISO_BLOCK) {
-        UNROLL for (int i = 0; i < ISO_BLOCK; i += ISO_LANES) chains =
-            v_fma(v_load(a + i), v_load(b + i), chains);
+        UNROLLED (int i = 0; i < ISO_BLOCK; i += ISO_LANES)
+            chains = v_fma(v_load(a + i), v_load(b + i), chains);
         return chains;
     }
     for (int i = 0; i < count; i += ISO_LANES)
@@ -161,8 +163,7 @@ V_INLINE vec v_column_dot(const float *a, const float *b, size_t stride, float s
     vec sixteens[8];
     for (int group = 0; group < 8; group++) {
         vec c[8];
-        UNROLL for (int i = 0; i < 8; i++)
-        {
+        UNROLLED (int i = 0; i < 8; i++) {
             const size_t at = (group * 16 + i) * stride, next = at + 8 * stride;
             c[i] = v_fma(v_load(a + at), b ? v_load(b + at) : v_set(1), v_set(start));
             c[i] = v_fma(v_load(a + next), b ? v_load(b + next) : v_set(1), c[i]);

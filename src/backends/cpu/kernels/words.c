@@ -5,13 +5,15 @@ V_INLINE void multiply_micro(bool exact, bool continues, int vecs, broadcast a, 
                              int depth, float *c, int c_step)
 {
     vec sums[MICRO_ROWS][MICRO_VECS];
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < vecs; j++) sums[i][j] =
-        !exact && continues ? v_load(c + i * c_step + j * ISO_LANES) : v_zero();
+    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
+        UNROLLED (int j = 0; j < vecs; j++)
+            sums[i][j] = !exact && continues ? v_load(c + i * c_step + j * ISO_LANES) : v_zero();
     const iso_word *down = a.words;
     for (int w = 0; w < depth; w++, down += a.word_step, b += b_step)
         v_multiply_step(exact, MICRO_ROWS, vecs, down, a.row_step, b, sums);
-    UNROLL for (int i = 0; i < MICRO_ROWS; i++) UNROLL for (int j = 0; j < vecs; j++)
-        v_store(c + i * c_step + j * ISO_LANES, exact ? v_from_int(sums[i][j]) : sums[i][j]);
+    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
+        UNROLLED (int j = 0; j < vecs; j++)
+            v_store(c + i * c_step + j * ISO_LANES, exact ? v_from_int(sums[i][j]) : sums[i][j]);
 }
 
 V_INLINE void multiply_all(bool exact, bool continues, broadcast a, int rows, const iso_word *b, int b_step,
@@ -28,8 +30,8 @@ V_INLINE void multiply_all(bool exact, bool continues, broadcast a, int rows, co
         }
 }
 
-void ISA(iso_multiply_words)(word_kind kind, broadcast a, int rows, const void *b, int b_step, int cols,
-                             int depth, float *c, int c_step)
+void iso_multiply_words(word_kind kind, broadcast a, int rows, const void *b, int b_step, int cols, int depth,
+                        float *c, int c_step)
 {
     /* Constant steps free the registers that would hold each row's address. */
     if (kind != EXACT_WORDS)
@@ -44,15 +46,15 @@ void ISA(iso_multiply_words)(word_kind kind, broadcast a, int rows, const void *
         multiply_all(true, false, a, rows, b, b_step, cols, depth, c, c_step);
 }
 
-void ISA(iso_transpose)(const void *from, int from_step, int rows, int cols, void *to, int to_step)
+void iso_transpose(const void *from, int from_step, int rows, int cols, void *to, int to_step)
 {
     for (int row = 0; row < rows; row += ISO_LANES)
         for (int col = 0; col < cols; col += ISO_LANES) {
             vec square[ISO_LANES];
-            UNROLL for (int i = 0; i < ISO_LANES; i++) square[i] =
-                v_load((const iso_word *)from + (row + i) * from_step + col);
+            UNROLLED (int i = 0; i < ISO_LANES; i++)
+                square[i] = v_load((const iso_word *)from + (row + i) * from_step + col);
             v_transpose(square);
-            UNROLL for (int i = 0; i < ISO_LANES; i++)
+            UNROLLED (int i = 0; i < ISO_LANES; i++)
                 v_store((iso_word *)to + (col + i) * to_step + row, square[i]);
         }
 }
