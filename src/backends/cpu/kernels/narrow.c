@@ -73,9 +73,10 @@ const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int fi
             v_store(to + (ISO_NARROW_BITS + m) * ISO_PANEL, v_shift_halves_right(q, SPARE));
         }
     }
-    /* Exceptions outside the words asked for land on values that nobody reads. */
+    /* Exceptions outside the words asked for land on values that nobody reads. The count
+     * is bounded because `compare` also exports packs that are yet to be written. */
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
-    for (int i = 0, count = list.line[0]; i < count; i++) {
+    for (int i = 0, count = ISO_MIN(list.line[0], ISO_SPILL_EXCEPTIONS); i < count; i++) {
         const int entry = *iso_exception(list, i);
         ((iso_half *)wide)[entry & 0xfff] += (uint16_t)((int16_t)(entry & 0xf000) / 2);
     }
