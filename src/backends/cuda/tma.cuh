@@ -13,6 +13,23 @@ namespace iso
  * row r lies at place p ^ (r % 8). */
 enum { BOX_ROW_BYTES = 128 };
 
+/* Of fp16 or f32, in up to three dimensions. */
+inline CUtensorMap encode_map(launcher &on, bool halves, void *data, int rank, const cuuint64_t *size,
+                              const cuuint64_t *strides, const cuuint32_t *box,
+                              CUtensorMapL2promotion promotion)
+{
+    const cuuint32_t steps[] = {1, 1, 1};
+    CUtensorMap map = {};
+    void *encode = nullptr;
+    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
+    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
+                       &map, halves ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, rank,
+                       data, size, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                       CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+        on.check(cudaErrorInvalidValue);
+    return map;
+}
+
 /* Of a pack or an f32 matrix, whose rows must be a multiple of 16 bytes apart. Past its edges, loads give
  * zeros and stores are dropped. */
 inline CUtensorMap box_map(launcher &on, const iso_view &v, int box_rows)
@@ -21,18 +38,8 @@ inline CUtensorMap box_map(launcher &on, const iso_view &v, int box_rows)
     const size_t value_bytes = iso_value_bytes(v.type);
     const int stride = packed ? pack_stride(v) : v.cols, rows = packed ? padded_rows(v) : v.rows;
     const cuuint64_t size[] = {(cuuint64_t)stride, (cuuint64_t)rows}, row_bytes[] = {stride * value_bytes};
-    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows},
-                     steps[] = {1, 1};
-    CUtensorMap map = {};
-    void *encode = nullptr;
-    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
-    if (!encode ||
-        ((decltype(&cuTensorMapEncodeTiled))encode)(
-            &map, packed ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, v.data, size,
-            row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-        on.check(cudaErrorInvalidValue);
-    return map;
+    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows};
+    return encode_map(on, packed, v.data, 2, size, row_bytes, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 struct mbarrier {

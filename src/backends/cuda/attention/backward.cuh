@@ -7,77 +7,80 @@
 namespace iso::attention
 {
 
-/* Threads from `first_thread` on in a group copy the scales of a run's channels. */
-template <int PANELS>
-ISO_DEVICE void load_channel_scales(column_floats (&to)[PANELS], const column_floats *from, int first_thread)
-{
-    const unsigned n = threadIdx.x % GROUP - first_thread;
-    if (n < sizeof to / sizeof(float4))
-        copy_async((float4 *)to + n, (const float4 *)from + n);
-}
+template <typename Cores> struct gradient_operands {
+    typename Cores::matrix pack, packs;
+    key_layout layout;
+    gradient_scratch scratch;
+
+    /* One run of a query or key head, packed by channel. */
+    template <int SIZE, typename Loader, typename Stage>
+    ISO_DEVICE void load_channels(Loader &loader, Stage &to, int head, int run_index, int row,
+                                  int count) const
+    {
+        loader.panels(to.channels, packs, scratch.row_of(head, row), 0, count);
+        share_out<Loader::THREADS, SIZE / 4>([&](int n) {
+            copy_or_clear((float4 *)to.channel_scales + n,
+                          (const float4 *)scratch.scales_of<SIZE>(run_index, head) + n);
+        });
+    }
+};
 
 template <typename Cores, typename Shape> struct query_gradient_memory {
     struct stage {
         panel keys[Shape::PANELS], values[Shape::PANELS], channels[Shape::PANELS];
         key_scales scales;
         column_floats channel_scales[Shape::PANELS];
-    } stages[Cores::STAGES];
+    };
     panel queries[Shape::GROUPS][Shape::PANELS], d_out[Shape::GROUPS][Shape::PANELS];
+    typename Cores::ring<stage, Shape>::memory ring;
 };
 
 template <typename Cores, typename Shape>
 __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
-    const __grid_constant__ iso_call call, const __grid_constant__ gradient_scratch scratch)
+    const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
 {
     constexpr int SIZE = Shape::SIZE;
     using memory = query_gradient_memory<Cores, Shape>;
     extern __shared__ panel block_memory[];
     memory &shared = *(memory *)block_memory;
+    typename Cores::ring<typename memory::stage, Shape> ring(shared.ring);
     const iso_heads &h = call.attrs.heads;
+    const gradient_scratch &scratch = in.scratch;
+    const int group = warp_uniform(threadIdx.x / GROUP);
+    auto &queries = shared.queries[group];
+    auto &d_out = shared.d_out[group];
 
-    for_tasks(call, scratch.by_queries, [&](const assignment &a) {
-        const int head = a.kv_head * scratch.by_queries.members + a.member, key_head = h.heads + a.kv_head;
-        auto &queries = shared.queries[a.group];
-        auto &d_out = shared.d_out[a.group];
-        load_panels<GROUP>(queries, rows_in_pack(call.in[0], head), a.run.row, a.run.count);
-        const key_source source(call.in[0], h, a.kv_head);
-        const head_rows channels = scratch.rows_in<SIZE>(scratch.channels, key_head);
-        const int first_run = a.run_index - a.run.position / ISO_RUN;
-        ring stream(Cores{}, shared.stages, [&, step = a.all.begin](typename memory::stage &to) mutable {
-            if (step < a.all.end) {
-                const int row = step_row(a.run, step, nullptr), count = step_count(a.run, step);
-                source.load<Shape>(to, row, count);
-                if (Shape::loads_panels())
-                    load_panels<Shape::LOADERS>(to.channels, channels, row, count);
-                if (a.group == 0)
-                    load_channel_scales(to.channel_scales,
-                                        scratch.scales_of<SIZE>(first_run + step, key_head), 0);
-            }
-            step++;
+    for_tasks<false>(h, scratch.by_queries, group, [&](const assignment &a) {
+        const int head = a.kv_head * scratch.by_queries.members + a.member;
+        const auto load = [&](auto &loader, typename memory::stage &to, int index) {
+            const int step = a.all.begin + index, row = step_row(a.run, step, nullptr),
+                      count = step_count(a.run, step);
+            in.layout.load(loader, to, in.pack, a.kv_head, h.kv_heads + a.kv_head, row, count);
+            in.template load_channels<SIZE>(loader, to, h.heads + a.kv_head, a.run_at(step), row, count);
+        };
+        ring.open(a.all.end - a.all.begin, load, [&](auto &loader) {
+            loader.panels(queries, in.pack, a.run.row, head * SIZE, a.run.count);
         });
 
-        const query_notes notes[2] = {pack_d_out(d_out, call, scratch, a.run, head, 0),
-                                      pack_d_out(d_out, call, scratch, a.run, head, 1)};
-        store_panels(scratch.rows_in<SIZE>(scratch.d_out, head), d_out, a.run);
-        if (a.has_unit)
+        query_notes notes[2];
+        pack_d_out(d_out, notes, call, scratch, a.run, head);
+        Cores::publish();
+        __syncthreads();
+        if (a.run.count)
             pack_channels<SIZE>(call.in[0], scratch, a.run, a.run_index, head);
         steps quick = keys_seen_whole(h, a.run);
         if (!__all_sync(ALL_LANES, is_tame(notes[0].log_sum) && is_tame(notes[1].log_sum)))
             *scratch.wild = true, quick = {0, 0};
-        stream.start();
+        ring.wait_for_own();
 
         fragment dq[Shape::PANELS] = {};
-        for (int step = a.all.begin; step < a.all.end; step++, stream.next()) {
-            if (!a.own.holds(step)) {
-                stream.refill();
+        for (int step = a.all.begin; step < a.all.end; step++, ring.release(load)) {
+            const auto &stage = ring.acquire();
+            if (!a.own.holds(step))
                 continue;
-            }
-            const auto &stage = stream.current();
             fragment scores, ds;
             Cores::dots(scores, queries, stage.keys);
             Cores::dots(ds, d_out, stage.values);
-            if (Shape::refills(a.group, 0))
-                stream.refill();
             Cores::finish(scores, ds);
             if (quick.holds(step))
                 differentiate(scores, ds, notes, stage.scales, no_mask{}, tame_term{});
@@ -90,8 +93,6 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
             for (int n = 0; n < Shape::PANELS; n++) {
                 fragment part;
                 Cores::mix(part, weights.pairs, stage.channels[n]);
-                if (n == 0 && Shape::refills(a.group, 1))
-                    stream.refill();
                 Cores::finish(part);
                 weights.join(dq[n], part, stage.channel_scales[n]);
             }
@@ -105,72 +106,61 @@ template <typename Cores, typename Shape> struct key_gradient_memory {
         panel queries[Shape::PANELS], d_out[Shape::PANELS], channels[Shape::PANELS];
         query_notes notes[ISO_RUN];
         column_floats channel_scales[Shape::PANELS];
-    } stages[Cores::STAGES];
+    };
     panel keys[Shape::GROUPS][Shape::PANELS], values[Shape::GROUPS][Shape::PANELS];
+    typename Cores::ring<stage, Shape>::memory ring;
 };
 
 template <typename Cores, typename Shape>
 __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
-    const __grid_constant__ iso_call call, const __grid_constant__ gradient_scratch scratch)
+    const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
 {
     constexpr int SIZE = Shape::SIZE;
     using memory = key_gradient_memory<Cores, Shape>;
     extern __shared__ panel block_memory[];
     memory &shared = *(memory *)block_memory;
+    typename Cores::ring<typename memory::stage, Shape> ring(shared.ring);
     const iso_heads &h = call.attrs.heads;
     const iso_view &pack = call.in[0];
+    const gradient_scratch &scratch = in.scratch;
+    const int group = warp_uniform(threadIdx.x / GROUP), members = scratch.by_queries.members;
+    auto &keys = shared.keys[group];
+    auto &values = shared.values[group];
 
-    for_tasks(call, scratch.by_keys, [&](const assignment &a) {
+    for_tasks<true>(h, scratch.by_keys, group, [&](const assignment &a) {
         const int key_head = h.heads + a.kv_head, value_head = key_head + h.kv_heads;
-        const int first_head = a.kv_head * scratch.by_queries.members;
-        const int end_head = first_head + scratch.by_queries.members;
-        auto &keys = shared.keys[a.group];
-        auto &values = shared.values[a.group];
-        load_panels<GROUP>(keys, rows_in_pack(pack, key_head), a.run.row, a.run.count);
-        load_panels<GROUP>(values, rows_in_pack(pack, value_head), a.run.row, a.run.count);
+        const auto load = [&](auto &loader, typename memory::stage &to, unsigned index) {
+            const unsigned each = a.all.end - a.all.begin;
+            const int head = a.kv_head * members + index / each, step = a.all.begin + index % each;
+            const int row = step_row(a.run, step, nullptr), count = step_count(a.run, step);
+            loader.panels(to.queries, in.pack, row, head * SIZE, count);
+            loader.panels(to.d_out, in.packs, scratch.row_of(scratch.packed_heads + head, row), 0, count);
+            in.template load_channels<SIZE>(loader, to, head, a.run_at(step), row, count);
+            share_out<std::decay_t<decltype(loader)>::THREADS, ISO_RUN>([&](int token) {
+                copy_or_clear(to.notes + token, scratch.notes + scratch.row_of(head, row + token),
+                              token < count);
+            });
+        };
+        ring.open((a.all.end - a.all.begin) * members, load, [&](auto &loader) {
+            loader.panels(keys, in.pack, a.run.row, key_head * SIZE, a.run.count);
+            loader.panels(values, in.pack, a.run.row, value_head * SIZE, a.run.count);
+        });
         const float key_scale[2] = {scale_in_pack(pack, key_head, a.run, 0),
                                     scale_in_pack(pack, key_head, a.run, 1)};
         const float value_scale[2] = {scale_in_pack(pack, value_head, a.run, 0),
                                       scale_in_pack(pack, value_head, a.run, 1)};
-        const int first_run = a.run_index - a.run.position / ISO_RUN;
-        const auto load = [&, head = first_head, step = a.all.begin](typename memory::stage &to) mutable {
-            if (head == end_head || step == a.all.end)
-                return;
-            const int row = step_row(a.run, step, nullptr), count = step_count(a.run, step);
-            if (Shape::loads_panels()) {
-                load_panels<Shape::LOADERS>(to.queries, rows_in_pack(pack, head), row, count);
-                load_panels<Shape::LOADERS>(to.d_out, scratch.rows_in<SIZE>(scratch.d_out, head), row, count);
-                load_panels<Shape::LOADERS>(to.channels, scratch.rows_in<SIZE>(scratch.channels, head), row,
-                                            count);
-            }
-            if (Shape::loads_scales()) {
-                const int token = threadIdx.x % GROUP;
-                if (token < ISO_RUN)
-                    copy_async(to.notes + token, scratch.notes + (size_t)head * scratch.rows + row + token,
-                               token < count);
-                load_channel_scales(to.channel_scales, scratch.scales_of<SIZE>(first_run + step, head),
-                                    ISO_RUN);
-            }
-            if (++step == a.all.end)
-                step = a.all.begin, head++;
-        };
-        ring stream(Cores{}, shared.stages, load);
-        const steps quick = warp_uniform(*scratch.wild) ? steps{0, 0} : queries_seeing_whole(h, a.run);
-        stream.start();
+        const steps quick = __ldg(scratch.wild) ? steps{0, 0} : queries_seeing_whole(h, a.run);
+        ring.wait_for_own();
 
-        for (int head = first_head; head < end_head; head++) {
+        for (int member = 0; member < members; member++) {
             fragment dk[Shape::PANELS] = {}, dv[Shape::PANELS] = {};
-            for (int step = a.all.begin; step < a.all.end; step++, stream.next()) {
-                if (!a.own.holds(step)) {
-                    stream.refill();
+            for (int step = a.all.begin; step < a.all.end; step++, ring.release(load)) {
+                const auto &stage = ring.acquire();
+                if (!a.own.holds(step))
                     continue;
-                }
-                const auto &stage = stream.current();
                 fragment p, ds;
                 Cores::dots(p, keys, stage.queries);
                 Cores::dots(ds, values, stage.d_out);
-                if (Shape::refills(a.group, 0))
-                    stream.refill();
                 Cores::finish(p, ds);
                 rounded_weights for_values, for_keys;
                 if (quick.holds(step)) {
@@ -185,8 +175,6 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                 for (int n = 0; n < Shape::PANELS; n++) {
                     fragment value_part, key_part;
                     Cores::mix(value_part, for_values.pairs, stage.d_out[n]);
-                    if (n == 0 && Shape::refills(a.group, 1))
-                        stream.refill();
                     if (n == 0)
                         for_keys.round(ds);
                     Cores::finish(value_part);
@@ -196,9 +184,9 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                     for_keys.join(dk[n], key_part, stage.channel_scales[n]);
                 }
             }
-            store_gradient(call.out[0], a.run, key_head * SIZE, SIZE, dk, head > first_head,
-                           head + 1 == end_head ? call.attrs.scalar : 1);
-            store_gradient(call.out[0], a.run, value_head * SIZE, SIZE, dv, head > first_head, 1);
+            store_gradient(call.out[0], a.run, key_head * SIZE, SIZE, dk, member,
+                           member + 1 == members ? call.attrs.scalar : 1);
+            store_gradient(call.out[0], a.run, value_head * SIZE, SIZE, dv, member, 1);
         }
     });
 }

@@ -8,97 +8,97 @@
 namespace iso::attention
 {
 
-ISO_DEVICE head_rows rows_in_pack(const iso_view &pack, int head)
-{
-    return {pack_row(pack, 0) + head * pack.head_size, pack_stride(pack)};
-}
-
 ISO_DEVICE float scale_in_pack(const iso_view &pack, int head, const iso_run &run, int side)
 {
     return held_row(side) < run.count ? row_scales(pack, head)[run.row + held_row(side)] : 1;
 }
 
-/* One key head and its value head, in a head pack or a cache. */
-struct key_source {
-    head_rows keys, values;
-    const float *scales; /* the one that this thread copies, for row 0 */
+/* Where a head pack or a cache has its keys and values: head n, counted from the first key head, starts at
+ * row n * head_rows and column first_col + n * head_cols. */
+struct key_layout {
+    int head_rows, first_col, head_cols;
+    const float *scales;
+    int head_scales;
+    const int32_t *pages;
 
-    ISO_DEVICE key_source(const iso_view &from, const iso_heads &h, int kv_head)
+    static key_layout of_pack(const iso_view &pack, const iso_heads &h)
     {
-        const int scaled_head = kv_head + threadIdx.x / ISO_RUN % 2 * h.kv_heads;
-        if (from.type == ISO_PACKED_CACHE) {
-            keys = {cache_row(from, kv_head, 0), h.head_size};
-            values = {cache_row(from, h.kv_heads + kv_head, 0), h.head_size};
-            scales = cache_scales(from, scaled_head);
-        } else {
-            keys = rows_in_pack(from, h.heads + kv_head);
-            values = rows_in_pack(from, h.heads + h.kv_heads + kv_head);
-            scales = row_scales(from, h.heads + scaled_head);
-        }
-        values.stride = keys.stride;
-        scales += threadIdx.x % ISO_RUN;
+        return {0, h.heads * h.head_size, h.head_size, row_scales(pack, h.heads), padded_rows(pack), nullptr};
     }
 
-    template <typename Shape, typename Stage> ISO_DEVICE void load(Stage &to, int row, int count) const
+    static key_layout of_cache(const iso_view &cache, const iso_view &pages)
     {
-        if (Shape::loads_panels()) {
-            load_panels<Shape::LOADERS>(to.keys, keys, row, count);
-            load_panels<Shape::LOADERS>(to.values, values, row, count);
-        }
-        const int token = threadIdx.x % ISO_RUN, slot = column_floats::slot(token);
-        if (Shape::loads_scales())
-            copy_async((threadIdx.x & ISO_RUN ? to.scales.values : to.scales.keys).slots + slot, scales + row,
-                       token < count);
+        return {cache.rows, 0, 0, cache_scales(cache, 0), cache.rows, (const int32_t *)pages.data};
     }
+
+    template <typename Loader, typename Stage, typename Matrix>
+    ISO_DEVICE void load(Loader &loader, Stage &to, const Matrix &from, int key_head, int value_head, int row,
+                         int count) const
+    {
+        loader.panels(to.keys, from, key_head * head_rows + row, first_col + key_head * head_cols, count);
+        loader.panels(to.values, from, value_head * head_rows + row, first_col + value_head * head_cols,
+                      count);
+        share_out<Loader::THREADS, ISO_RUN>([&](int token) {
+            const int slot = column_floats::slot(token);
+            copy_or_clear(to.scales.keys.slots + slot, scales + (key_head * head_scales + row + token),
+                          token < count);
+            copy_or_clear(to.scales.values.slots + slot, scales + (value_head * head_scales + row + token),
+                          token < count);
+        });
+    }
+};
+
+template <typename Cores> struct forward_operands {
+    typename Cores::matrix pack, keys;
+    key_layout layout;
+    task_list list;
 };
 
 template <typename Cores, typename Shape> struct forward_memory {
     struct stage {
         panel keys[Shape::PANELS], values[Shape::PANELS];
         key_scales scales;
-    } stages[Cores::STAGES];
+    };
     panel queries[Shape::GROUPS][Shape::PANELS];
+    typename Cores::ring<stage, Shape>::memory ring;
 };
 
 template <typename Cores, typename Shape>
 __global__ __launch_bounds__(Shape::THREADS,
                              Shape::BLOCKS) void attend(const __grid_constant__ iso_call call,
-                                                        const __grid_constant__ task_list list)
+                                                        const __grid_constant__ forward_operands<Cores> in)
 {
     using memory = forward_memory<Cores, Shape>;
     extern __shared__ panel block_memory[];
     memory &shared = *(memory *)block_memory;
+    typename Cores::ring<typename memory::stage, Shape> ring(shared.ring);
     const iso_heads &h = call.attrs.heads;
-    const bool cached = call.in[3].type;
-    const auto *pages = cached ? (const int32_t *)call.in[2].data : nullptr;
+    const int group = warp_uniform(threadIdx.x / GROUP);
+    auto &queries = shared.queries[group];
 
-    for_tasks(call, list, [&](const assignment &a) {
-        const int head = a.kv_head * list.members + a.member;
-        auto &queries = shared.queries[a.group];
-        load_panels<GROUP>(queries, rows_in_pack(call.in[0], head), a.run.row, a.run.count);
+    for_tasks<false>(h, in.list, group, [&](const assignment &a) {
+        const int head = a.kv_head * in.list.members + a.member;
+        const auto load = [&](auto &loader, typename memory::stage &to, int index) {
+            const int step = a.all.begin + index;
+            in.layout.load(loader, to, in.keys, a.kv_head, h.kv_heads + a.kv_head,
+                           step_row(a.run, step, in.layout.pages), step_count(a.run, step));
+        };
+        ring.open(a.all.end - a.all.begin, load, [&](auto &loader) {
+            loader.panels(queries, in.pack, a.run.row, head * Shape::SIZE, a.run.count);
+        });
         const float unit = call.attrs.scalar * ISO_LOG2_E;
         online_softmax softmax{{scale_in_pack(call.in[0], head, a.run, 0) * unit,
                                 scale_in_pack(call.in[0], head, a.run, 1) * unit}};
-        const key_source source(call.in[cached ? 3 : 0], h, a.kv_head);
-        ring stream(Cores{}, shared.stages, [&, step = a.all.begin](typename memory::stage &to) mutable {
-            if (step < a.all.end)
-                source.load<Shape>(to, step_row(a.run, step, pages), step_count(a.run, step));
-            step++;
-        });
-        stream.start();
-
         const steps whole = keys_seen_whole(h, a.run);
         fragment o[Shape::PANELS] = {};
-        for (int step = a.all.begin; step < a.all.end; step++, stream.next()) {
-            if (!a.own.holds(step)) {
-                stream.refill();
+        ring.wait_for_own();
+
+        for (int step = a.all.begin; step < a.all.end; step++, ring.release(load)) {
+            const auto &stage = ring.acquire();
+            if (!a.own.holds(step))
                 continue;
-            }
-            const auto &stage = stream.current();
             fragment u;
             Cores::dots(u, queries, stage.keys);
-            if (Shape::refills(a.group, 0))
-                stream.refill();
             Cores::finish(u);
 
             scale_columns(u, stage.scales.keys);
@@ -121,8 +121,6 @@ __global__ __launch_bounds__(Shape::THREADS,
                 fragment part;
                 Cores::mix(part, weights.pairs, stage.values[n]);
                 if (n == 0) {
-                    if (Shape::refills(a.group, 1))
-                        stream.refill();
                     if (__any_sync(ALL_LANES, softmax.top_rises()))
                         softmax.raise_tops(o, Shape::SIZE);
                     now[0] = softmax.join(0), now[1] = softmax.join(1);

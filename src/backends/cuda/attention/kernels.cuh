@@ -1,6 +1,8 @@
 /* Launches the tensor-core kernels. `Cores` is one way to multiply, with these members:
  *   PATH, RANK    when the module uses it
- *   STAGES        of the ring
+ *   matrix        what loads read: `describe` makes one from integer_rows
+ *   ring          streams each step's operands through shared memory: `open` starts a task's loads, those
+ *                 of each group's own panels included, and every thread acquires and releases every step
  *   SUBNORMALS    whether it multiplies subnormal fp16 exactly
  *   dots, mix     start a product of two sets of panels, or of rounded weights and a panel
  *   finish        waits for all products that were started
@@ -13,26 +15,11 @@
 namespace iso::attention
 {
 
-/* A block's groups, and how many blocks share a processor. Registers limit both. */
-template <int HEAD_SIZE, int GROUP_COUNT, int BLOCK_COUNT, int STAGGER = 0> struct shape {
+/* A block's groups, the blocks that share a processor, and the stages of a ring. */
+template <int HEAD_SIZE, int GROUP_COUNT, int BLOCK_COUNT, int STAGE_COUNT = 1> struct shape {
     static constexpr int SIZE = HEAD_SIZE, PANELS = SIZE / ISO_RUN;
-    static constexpr int GROUPS = GROUP_COUNT, THREADS = GROUPS * GROUP, BLOCKS = BLOCK_COUNT;
-    static constexpr int LOADERS = GROUPS == 3 ? 2 * GROUP : THREADS;
-
-    static ISO_DEVICE bool loads_panels()
-    {
-        return LOADERS == THREADS || threadIdx.x < LOADERS;
-    }
-
-    static ISO_DEVICE bool loads_scales()
-    {
-        return (int)threadIdx.x >= THREADS - GROUP;
-    }
-
-    static ISO_DEVICE bool refills(int group, int point)
-    {
-        return point == (STAGGER == 2 ? group % 2 : STAGGER);
-    }
+    static constexpr int GROUPS = GROUP_COUNT, THREADS = GROUPS * GROUP;
+    static constexpr int BLOCKS = BLOCK_COUNT, STAGES = STAGE_COUNT;
 };
 
 /* Hands out consecutive parts of a call's scratch. */
@@ -87,9 +74,17 @@ template <typename Cores, typename Shape> struct forward_kernel {
     static void launch(launcher &on, const iso_call &call)
     {
         const task_list list = carver{(char *)call.scratch}.take_list(call, Shape::GROUPS, false);
+        const iso_view &pack = call.in[0], &cache = call.in[3];
+        const auto packed = Cores::describe(on, integer_rows::of(pack));
+        forward_operands<Cores> in = {packed, packed, key_layout::of_pack(pack, call.attrs.heads), list};
+        if (cache.type) {
+            in.keys = Cores::describe(
+                on, {cache_row(cache, 0, 0), cache.cols / Shape::SIZE * cache.rows, Shape::SIZE});
+            in.layout = key_layout::of_cache(cache, call.in[2]);
+        }
         on.launch(list_tasks<Cores>, 1, PREPARE_THREADS, 0, call.in[1], call.attrs.heads, list);
         on.launch(attend<Cores, Shape>, blocks_for<Shape>(on.gpu, call, list), Shape::THREADS, SHARED, call,
-                  list);
+                  in);
     }
 
     static size_t scratch_bytes(const device &, const iso_call &call)
@@ -119,11 +114,10 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
         return {parts.take_list(call, QueryShape::GROUPS, false),
                 parts.take_list(call, KeyShape::GROUPS, true),
                 parts.take<int>(1),
-                parts.take<__half>(packed_heads * rows * SIZE),
+                integer_rows::of(call.in[0]),
+                parts.take<__half>((packed_heads + h.heads) * rows * SIZE),
                 parts.take<column_floats>(call.in[1].rows * packed_heads * QueryShape::PANELS),
-                parts.take<__half>(h.heads * rows * SIZE),
                 parts.take<query_notes>(h.heads * rows),
-                (int)rows,
                 (int)packed_heads};
     }
 
@@ -131,13 +125,18 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
     {
         carver parts{(char *)call.scratch};
         const gradient_scratch scratch = lay_out(parts, call);
+        const iso_heads &h = call.attrs.heads;
+        const gradient_operands<Cores> in = {
+            Cores::describe(on, scratch.pack),
+            Cores::describe(on, {scratch.packs, (scratch.packed_heads + h.heads) * scratch.pack.rows, SIZE}),
+            key_layout::of_pack(call.in[0], h), scratch};
         const int units = call.in[1].rows * call.attrs.heads.kv_heads;
         const int packers = ISO_MIN(ISO_CEIL_DIV(units, PREPARE_THREADS / GROUP), on.gpu.processors * 4);
         on.launch(prepare_keys<Cores, SIZE>, 2 + packers, PREPARE_THREADS, 0, call, scratch);
         on.launch(query_gradient<Cores, QueryShape>, blocks_for<QueryShape>(on.gpu, call, scratch.by_queries),
-                  QueryShape::THREADS, QUERY_SHARED, call, scratch);
+                  QueryShape::THREADS, QUERY_SHARED, call, in);
         on.launch(key_gradient<Cores, KeyShape>, blocks_for<KeyShape>(on.gpu, call, scratch.by_keys),
-                  KeyShape::THREADS, KEY_SHARED, call, scratch);
+                  KeyShape::THREADS, KEY_SHARED, call, in);
     }
 
     static size_t scratch_bytes(const device &, const iso_call &call)

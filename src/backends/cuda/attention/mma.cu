@@ -6,26 +6,96 @@ namespace iso::attention
 namespace
 {
 
+template <int THREAD_COUNT> struct thread_loader {
+    static constexpr int THREADS = THREAD_COUNT;
+
+    template <int PANELS>
+    ISO_DEVICE void panels(panel (&to)[PANELS], const integer_rows &from, int row, int col, int count) const
+    {
+        share_out<THREADS, ISO_RUN * 8>([&](unsigned n) {
+            const int token = n / 8, chunk = n % 8;
+#pragma unroll
+            for (int k = 0; k < PANELS; k++)
+                copy_or_clear(to[k].chunks + panel::place(token, chunk),
+                              from.at(row + token, col + chunk * 8) + k * ISO_RUN, token < count);
+        });
+    }
+};
+
+/* Has a single stage, since some of these GPUs have only 64 KiB of shared memory. On the others, several
+ * blocks share a processor and hide each other's loads. */
+template <typename Stage, typename Shape> struct single_stage {
+    using memory = Stage;
+
+    Stage &stage;
+    int index, count;
+
+    ISO_DEVICE single_stage(Stage &stage) : stage(stage)
+    {
+    }
+
+    template <typename Load, typename LoadOwn> ISO_DEVICE void open(int steps, Load load, LoadOwn load_own)
+    {
+        const thread_loader<GROUP> own;
+        load_own(own);
+        index = 0, count = steps;
+        fill(load);
+    }
+
+    ISO_DEVICE void wait_for_own() const
+    {
+        end_copy_group();
+        wait_for_copies<0>();
+    }
+
+    ISO_DEVICE const Stage &acquire() const
+    {
+        wait_for_own();
+        __syncthreads();
+        return stage;
+    }
+
+    template <typename Load> ISO_DEVICE void release(Load load)
+    {
+        __syncthreads();
+        fill(load);
+    }
+
+  private:
+    template <typename Load> ISO_DEVICE void fill(Load load)
+    {
+        const thread_loader<Shape::THREADS> loader;
+        if (index < count)
+            load(loader, stage, index++);
+    }
+};
+
 struct warp_cores {
     static constexpr path PATH = path::mma;
     static constexpr int RANK = TENSOR_CORES;
-    static constexpr int STAGES = 1; /* some of these GPUs have only 64 KiB of shared memory */
     static constexpr bool SUBNORMALS = false;
+
+    using matrix = integer_rows;
+    template <typename Stage, typename Shape> using ring = single_stage<Stage, Shape>;
+
+    static matrix describe(launcher &, const integer_rows &rows)
+    {
+        return rows;
+    }
 
     template <int PANELS>
     static ISO_DEVICE void dots(fragment &sums, const panel (&rows)[PANELS], const panel (&columns)[PANELS])
     {
-        const int lane = threadIdx.x % 32, first_row = threadIdx.x % GROUP / 32 * 16;
-        clear(sums);
+        const int lane = threadIdx.x % 32, row = threadIdx.x % GROUP / 32 * 16 + lane % 16;
 #pragma unroll
         for (int k = 0; k < 4 * PANELS; k++) {
             uint32_t a[4], b[4];
-            load<false>(a, rows[k / 4], first_row + lane % 16, k % 4 * 2 + lane / 16);
+            load_matrices<false>(a, rows[k / 4].chunks + panel::place(row, k % 4 * 2 + lane / 16));
 #pragma unroll
             for (int n = 0; n < 4; n++) {
-                load<false>(b, columns[k / 4], 16 * n + lane % 8 + lane / 16 * 8, k % 4 * 2 + lane / 8 % 2);
-                multiply(sums + 8 * n, a, b);
-                multiply(sums + 8 * n + 4, a, b + 2);
+                const int place = panel::place(lane % 8 + lane / 16 * 8, k % 4 * 2 + lane / 8 % 2);
+                load_matrices<false>(b, columns[k / 4].chunks + panel::place(16 * n, 0) + place);
+                multiply(sums + 8 * n, a, b, k);
             }
         }
     }
@@ -33,15 +103,14 @@ struct warp_cores {
     static ISO_DEVICE void mix(fragment &sums, const fragment_pairs &weights, const panel &values)
     {
         const int lane = threadIdx.x % 32;
-        clear(sums);
 #pragma unroll
         for (int k = 0; k < 4; k++)
 #pragma unroll
             for (int n = 0; n < 4; n++) {
                 uint32_t b[4];
-                load<true>(b, values, 16 * k + lane % 16, 2 * n + lane / 16);
-                multiply(sums + 8 * n, weights + 4 * k, b);
-                multiply(sums + 8 * n + 4, weights + 4 * k, b + 2);
+                load_matrices<true>(b, values.chunks + panel::place(16 * k, 0) +
+                                           panel::place(lane % 16, 2 * n + lane / 16));
+                multiply(sums + 8 * n, (const uint32_t(&)[4])weights[4 * k], b, k);
             }
     }
 
@@ -54,44 +123,14 @@ struct warp_cores {
     }
 
   private:
-    static ISO_DEVICE void clear(fragment &sums)
+    /* 16 rows by 16 columns, over 16 terms. */
+    static ISO_DEVICE void multiply(float *sums, const uint32_t (&a)[4], const uint32_t (&b)[4], bool adds)
     {
 #pragma unroll
-        for (float &sum : sums)
-            sum = 0;
-    }
-
-    /* Four matrices of 8 x 8. Each lane names one of their rows. */
-    template <bool TRANSPOSED>
-    static ISO_DEVICE void load(uint32_t (&to)[4], const panel &from, int token, int chunk)
-    {
-        const uint32_t address = shared_address(&from) + panel::offset(token, chunk);
-        if (TRANSPOSED)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                         : "r"(address));
-        else
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                         : "r"(address));
-    }
-
-    /* 16 rows by 8 columns, over 16 terms. */
-    static ISO_DEVICE void multiply(float *d, const uint32_t *a, const uint32_t *b)
-    {
-#if __CUDA_ARCH__ >= 800
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-            "{%0, %1, %2, %3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-#pragma unroll
-        for (int k = 0; k < 2; k++)
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-                "{%0, %1, %2, %3};"
-                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
-#endif
+        for (int i = 0; i < 8; i++)
+            sums[i] = adds ? sums[i] : 0;
+        multiply_16x8x16((float(&)[4])sums[0], a, b[0], b[1]);
+        multiply_16x8x16((float(&)[4])sums[4], a, b[2], b[3]);
     }
 };
 

@@ -9,15 +9,15 @@ namespace iso::attention
 struct gradient_scratch {
     task_list by_queries, by_keys;
     int *wild;                     /* whether any log-sum is not tame */
-    __half *channels;              /* [query or key head][row][channel] */
+    integer_rows pack;             /* the head pack itself */
+    __half *packs;                 /* [head][row][channel]: the queries and keys by channel, then dO */
     column_floats *channel_scales; /* [run][query or key head][panel] */
-    __half *d_out;                 /* [head][row][channel] */
     query_notes *notes;            /* [head][row] */
-    int rows, packed_heads;
+    int packed_heads;              /* query and key heads */
 
-    template <int SIZE> ISO_DEVICE head_rows rows_in(__half *pack, int head) const
+    ISO_DEVICE int row_of(int head, int row) const
     {
-        return {pack + (size_t)head * rows * SIZE, SIZE};
+        return head * pack.rows + row;
     }
 
     template <int SIZE> ISO_DEVICE column_floats *scales_of(int run_index, int head) const
@@ -32,7 +32,7 @@ template <int SIZE>
 ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scratch, const iso_run &run,
                               int run_index, int head)
 {
-    const head_rows from = rows_in_pack(pack, head), to = scratch.rows_in<SIZE>(scratch.channels, head);
+    __half *to = scratch.packs + (size_t)scratch.row_of(head, run.row) * SIZE;
     const int first_token = threadIdx.x % 32 / 4;
 #pragma unroll 1
     for (int channel = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 4 * 4; channel < SIZE;
@@ -42,7 +42,9 @@ ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scra
 #pragma unroll
         for (int n = 0; n < 8; n++) {
             const int token = first_token + 8 * n;
-            stored[n] = token < run.count ? *(const uint2 *)from.at(run.row + token, channel) : uint2{};
+            stored[n] = token < run.count
+                            ? *(const uint2 *)scratch.pack.at(run.row + token, head * SIZE + channel)
+                            : uint2{};
             token_scales[n] = token < run.count ? row_scales(pack, head)[run.row + token] : 1;
         }
 #pragma unroll
@@ -65,71 +67,83 @@ ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scra
 #pragma unroll
         for (int n = 0; n < 8; n++)
             if (first_token + 8 * n < run.count)
-                *(uint2 *)to.at(run.row + first_token + 8 * n,
-                                channel) = {round_pair(x[n][0], inverse[0], x[n][1], inverse[1]),
-                                            round_pair(x[n][2], inverse[2], x[n][3], inverse[3])};
+                *(uint2 *)(to + channel + (first_token + 8 * n) * SIZE) = {
+                    round_pair(x[n][0], inverse[0], x[n][1], inverse[1]),
+                    round_pair(x[n][2], inverse[2], x[n][3], inverse[3])};
     }
 }
 
-/* Packs dO for one of the thread's rows, into `panels` and scratch, and returns that query's notes. */
-template <int PANELS>
-ISO_DEVICE query_notes pack_d_out(panel (&panels)[PANELS], const iso_call &call,
-                                  const gradient_scratch &scratch, const iso_run &run, int head, int side)
-{
-    constexpr int SIZE = PANELS * ISO_RUN, PAIRS = SIZE / 8;
-    const bool present = held_row(side) < run.count;
-    const int row = run.row + (present ? held_row(side) : 0), col = head * SIZE + held_column(0);
-    const float out_scale = row_scales(call.in[2], head * SIZE / ISO_BLOCK)[row];
-    const float log_sum = iso_row(&call.in[3], row)[head], query_scale = row_scales(call.in[0], head)[row];
-    float2 x[PAIRS];
+/* What a thread reads of one of its queries. A missing one stands in for the run's first. */
+template <int PANELS> struct query_row {
+    static constexpr int SIZE = PANELS * ISO_RUN, PAIRS = SIZE / 8;
+    float2 x[PAIRS]; /* dO */
     __half2 out[PAIRS];
+    float out_scale, query_scale, log_sum;
+
+    ISO_DEVICE query_row(const iso_call &call, const iso_run &run, int head, int side)
+    {
+        const int row = run.row + (held_row(side) < run.count ? held_row(side) : 0),
+                  col = head * SIZE + held_column(0);
+        out_scale = row_scales(call.in[2], head * SIZE / ISO_BLOCK)[row];
+        query_scale = row_scales(call.in[0], head)[row] * (call.attrs.scalar * ISO_LOG2_E);
+        log_sum = iso_row(&call.in[3], row)[head];
+        const auto *d_out = (const float2 *)(iso_row(&call.in[4], row) + col);
+        const auto *stored = (const __half2 *)(pack_row(call.in[2], row) + col);
 #pragma unroll
-    for (int n = 0; n < PAIRS; n++) {
-        x[n] = *(const float2 *)(iso_row(&call.in[4], row) + col + 8 * n);
-        out[n] = *(const __half2 *)(pack_row(call.in[2], row) + col + 8 * n);
+        for (int n = 0; n < PAIRS; n++)
+            x[n] = __ldg(d_out + 4 * n), out[n] = __ldg(stored + 4 * n);
     }
 
-    row_chains squares = {ISO_ROW_FLOOR, ISO_ROW_FLOOR, ISO_ROW_FLOOR, ISO_ROW_FLOOR}, dot = {};
-    const auto add_pair = [](row_chains &sum, int n, float2 a, float2 b) {
-        sum.of_value(4 * n) = fmaf(a.x, b.x, sum.of_value(4 * n));
-        sum.of_value(4 * n + 1) = fmaf(a.y, b.y, sum.of_value(4 * n + 1));
-    };
-    float peak = 0;
+    ISO_DEVICE query_notes pack(panel (&panels)[PANELS], int side) const
+    {
+        row_chains squares = {ISO_ROW_FLOOR, ISO_ROW_FLOOR, ISO_ROW_FLOOR, ISO_ROW_FLOOR}, dot = {};
+        const auto add_pair = [](row_chains &sum, int n, float2 a, float2 b) {
+            sum.of_value(4 * n) = fmaf(a.x, b.x, sum.of_value(4 * n));
+            sum.of_value(4 * n + 1) = fmaf(a.y, b.y, sum.of_value(4 * n + 1));
+        };
+        float peak = 0;
 #pragma unroll
-    for (int n = 0; n < PAIRS; n++) {
-        add_pair(squares, n, x[n], x[n]);
-        peak = iso_max_abs(x[n].y, iso_max_abs(x[n].x, peak));
-    }
-    peak = across_quad(peak, [](float a, float b) { return iso_max_abs(a, b); });
-    const float scale = iso_value_scale(squares.total(), peak), inverse = inverse_of_peak_scale(scale);
+        for (int n = 0; n < PAIRS; n++) {
+            add_pair(squares, n, x[n], x[n]);
+            peak = iso_max_abs(x[n].y, iso_max_abs(x[n].x, peak));
+        }
+        peak = across_quad(peak, [](float a, float b) { return iso_max_abs(a, b); });
+        const float scale = iso_value_scale(squares.total(), peak), inverse = inverse_of_peak_scale(scale);
 
 #pragma unroll
-    for (int n = 0; n < PAIRS; n++) {
-        const uint32_t pair = scale == scale ? round_pair(x[n].x, inverse, x[n].y, inverse) : 0;
-        ((uint32_t *)((char *)&panels[n / 8] + panel::offset(held_row(side), n % 8)))[threadIdx.x % 4] = pair;
-        const float2 stored = __half22float2(out[n]);
-        add_pair(dot, n, __half22float2((const __half2 &)pair), {stored.x * out_scale, stored.y * out_scale});
+        for (int n = 0; n < PAIRS; n++) {
+            const uint32_t pair = scale == scale ? round_pair(x[n].x, inverse, x[n].y, inverse) : 0;
+            ((uint32_t *)&panels[n / 8].chunks[panel::place(held_row(side), n % 8)])[threadIdx.x % 4] = pair;
+            const float2 stored = __half22float2(out[n]);
+            add_pair(dot, n, __half22float2((const __half2 &)pair),
+                     {stored.x * out_scale, stored.y * out_scale});
+        }
+        return {query_scale, log_sum, scale, dot.total() * scale};
     }
-    const query_notes notes = {query_scale * (call.attrs.scalar * ISO_LOG2_E), log_sum, scale,
-                               dot.total() * scale};
-    if (present && threadIdx.x % 4 == 0)
-        scratch.notes[(size_t)head * scratch.rows + row] = notes;
-    return notes;
-}
+};
 
-/* A warp copies the 16 tokens that it has packed from `panels` to global memory. */
+/* A group packs dO into `panels` and takes its queries' notes. Both also go to scratch. */
 template <int PANELS>
-ISO_DEVICE void store_panels(const head_rows &to, const panel (&panels)[PANELS], const iso_run &run)
+ISO_DEVICE void pack_d_out(panel (&panels)[PANELS], query_notes (&notes)[2], const iso_call &call,
+                           const gradient_scratch &scratch, const iso_run &run, int head)
 {
-    __syncwarp();
+    const query_row<PANELS> rows[2] = {{call, run, head, 0}, {call, run, head, 1}};
 #pragma unroll
-    for (int n = 0; n < 4 * PANELS; n++) {
-        const int token = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 32 / 8 + n % 4 * 4,
-                  chunk = threadIdx.x % 8;
-        if (token < run.count)
-            *(uint4 *)to.at(run.row + token, n / 4 * ISO_RUN + chunk * 8) =
-                panels[n / 4].chunks[panel::offset(token, chunk) / sizeof(uint4)];
+    for (int side = 0; side < 2; side++) {
+        notes[side] = rows[side].pack(panels, side);
+        if (held_row(side) < run.count && threadIdx.x % 4 == 0)
+            scratch.notes[scratch.row_of(head, run.row + held_row(side))] = notes[side];
     }
+    __syncwarp();
+    const int first_token = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 32 / 8, chunk = threadIdx.x % 8;
+    const size_t first_row = scratch.row_of(scratch.packed_heads + head, run.row + first_token);
+    uint4 *to = (uint4 *)scratch.packs + first_row * PANELS * 8 + chunk;
+#pragma unroll
+    for (int skip = 0; skip < 16; skip += 4)
+#pragma unroll
+        for (int n = 0; n < PANELS; n++)
+            if (first_token + skip < run.count)
+                to[(skip * PANELS + n) * 8] = panels[n].chunks[panel::place(first_token + skip, chunk)];
 }
 
 constexpr int PREPARE_THREADS = 512;

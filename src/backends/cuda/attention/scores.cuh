@@ -21,7 +21,8 @@ ISO_DEVICE steps keys_seen_by(const iso_heads &h, const iso_run &queries)
 {
     if (!queries.length)
         return {0, 0};
-    return {iso_first_key(&h, queries.position) / ISO_RUN, queries.position / ISO_RUN + 1};
+    return {iso_first_key(&h, queries.position) / ISO_RUN,
+            (queries.position + queries.count - 1) / ISO_RUN + 1};
 }
 
 /* One past the last query that sees the key at `position`. */
@@ -35,7 +36,7 @@ ISO_DEVICE steps queries_seeing(const iso_heads &h, const iso_run &keys)
     if (!keys.length)
         return {0, 0};
     return {keys.position / ISO_RUN,
-            (query_end(h, keys.length, keys.position + ISO_RUN - 1) - 1) / ISO_RUN + 1};
+            (query_end(h, keys.length, keys.position + keys.count - 1) - 1) / ISO_RUN + 1};
 }
 
 /* The tokens of one step in the document of `run`. */

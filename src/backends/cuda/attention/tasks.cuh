@@ -7,10 +7,11 @@
 namespace iso::attention
 {
 
-struct alignas(8) task {
-    int32_t run;
-    int16_t member; /* of the first unit: its head's place among those that share the key head */
-    int16_t units;
+struct alignas(16) task {
+    iso_run span; /* the runs of its units, as one */
+    int32_t first_run;
+    int32_t member; /* of the first unit: its head's place among those that share the key head */
+    int32_t units;
 };
 
 /* The tasks of one key head, longest first, since documents' lengths are known only on the device. */
@@ -26,11 +27,6 @@ struct task_list {
         return (size_t)runs.rows * ISO_MIN(members, members / groups + 2);
     }
 
-    ISO_DEVICE steps steps_of(const iso_heads &h, const iso_run &run) const
-    {
-        return by_keys ? queries_seeing(h, run) : keys_seen_by(h, run);
-    }
-
     /* One block of THREADS threads sorts by counting. The order among equals changes no result. */
     template <int THREADS> __device__ void fill(const iso_view &run_view, const iso_heads &h) const
     {
@@ -43,7 +39,7 @@ struct task_list {
             const int live = iso_live(&run_view);
             __syncthreads();
             for (int r = threadIdx.x; r < live; r += THREADS) {
-                const steps all = steps_of(h, runs[r]);
+                const steps all = by_keys ? queries_seeing(h, runs[r]) : keys_seen_by(h, runs[r]);
                 const int before = runs[r].position / ISO_RUN * members;
                 for (int member = continues(runs, r) ? (groups - before % groups) % groups : 0;
                      member < members; member += groups - (before + member) % groups)
@@ -67,10 +63,11 @@ struct task_list {
                 own[n] = end -= own[n];
         }
         for_tasks([&](int &place, const iso_run *runs, int live, int r, int member, int room) {
-            int units = members - member;
-            for (int next = r + 1; units < room && next < live && continues(runs, next); next++)
-                units += members;
-            tasks[atomicAdd(&place, 1)] = {r, (int16_t)member, (int16_t)min(units, room)};
+            task t = {runs[r], r, member, members - member};
+            for (r++; t.units < room && r < live && continues(runs, r); r++)
+                t.units += members, t.span.count += runs[r].count;
+            t.units = min(t.units, room);
+            tasks[atomicAdd(&place, 1)] = t;
         });
     }
 
@@ -83,44 +80,42 @@ struct task_list {
     }
 };
 
-/* Lets the compiler keep a value that a whole warp shares in a uniform register. */
-ISO_DEVICE int warp_uniform(int x)
-{
-    return __shfl_sync(ALL_LANES, x, 0);
-}
-
-/* What one group does in one task. A group that is left without a unit only helps to load. */
+/* What one group does in one task. A group that is left without a unit has a run of no tokens. */
 struct assignment {
-    int group, kv_head;
-    int run_index, member;
-    bool has_unit;
+    int kv_head, member;
+    int run_index;
     iso_run run;
     steps own, all; /* the unit's, and the task's */
+
+    /* Without a cache, a document's runs are all listed. */
+    ISO_DEVICE int run_at(int step) const
+    {
+        return run_index - run.position / ISO_RUN + step;
+    }
 };
 
 /* Calls `work(assignment)` for each of this block's tasks. Blocks take them back and forth, for balance. */
-template <typename Work> ISO_DEVICE void for_tasks(const iso_call &call, const task_list &list, Work work)
+template <bool BY_KEYS, typename Work>
+ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, Work work)
 {
-    const iso_heads &h = call.attrs.heads;
-    const iso_run *runs = (const iso_run *)call.in[1].data;
-    for (int round = 0;; round++) {
-        const int item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (item >= warp_uniform(*list.count) * h.kv_heads)
+    const auto steps_of = [&](const iso_run &run) {
+        return BY_KEYS ? queries_seeing(h, run) : keys_seen_by(h, run);
+    };
+    for (unsigned round = 0;; round++) {
+        const unsigned item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        const unsigned index = item / h.kv_heads;
+        if (index >= __ldg(list.count))
             return;
-        const task t = list.tasks[item / h.kv_heads];
-        assignment a;
-        a.group = warp_uniform(threadIdx.x / GROUP);
-        a.kv_head = item % h.kv_heads;
-        a.has_unit = warp_uniform(a.group < t.units);
-        const int unit = t.member + min(a.group, t.units - 1);
-        a.run_index = warp_uniform(t.run + unit / list.members);
-        a.member = warp_uniform(unit % list.members);
-        const iso_run run = runs[a.run_index];
-        a.run = {warp_uniform(run.row), a.has_unit ? warp_uniform(run.count) : 0, warp_uniform(run.position),
-                 warp_uniform(run.length), warp_uniform(run.pages)};
-        a.own = a.has_unit ? list.steps_of(h, a.run) : steps{0, 0};
-        a.all = {warp_uniform(list.steps_of(h, runs[t.run]).begin),
-                 warp_uniform(list.steps_of(h, runs[t.run + (t.member + t.units - 1) / list.members]).end)};
+        const task t = list.tasks[index];
+        assignment a = {(int)(item - index * h.kv_heads), t.member + min(group, t.units - 1), t.first_run,
+                        t.span};
+        for (; a.member >= list.members; a.member -= list.members, a.run_index++) {
+            const int passed = ISO_RUN - a.run.position % ISO_RUN;
+            a.run.row += passed, a.run.position += passed, a.run.count -= passed;
+        }
+        a.run.count = group < t.units ? min(a.run.count, ISO_RUN - a.run.position % ISO_RUN) : 0;
+        a.own = group < t.units ? steps_of(a.run) : steps{0, 0};
+        a.all = steps_of(t.span);
         __syncthreads();
         work(a);
     }

@@ -1,4 +1,5 @@
 /* Attention on Hopper's tensor cores, which multiply for a whole group while its threads go on. */
+#include "backends/cuda/attention/box_ring.cuh"
 #include "backends/cuda/attention/kernels.cuh"
 
 namespace iso::attention
@@ -17,8 +18,15 @@ namespace
 struct group_cores {
     static constexpr path PATH = path::wgmma;
     static constexpr int RANK = HOPPER;
-    static constexpr int STAGES = 3;
     static constexpr bool SUBNORMALS = true;
+
+    using matrix = CUtensorMap;
+    template <typename Stage, typename Shape> using ring = box_ring<Stage, Shape>;
+
+    static matrix describe(launcher &on, const integer_rows &rows)
+    {
+        return window_map(on, rows);
+    }
 
     template <int PANELS>
     static ISO_DEVICE void dots(fragment &sums, const panel (&rows)[PANELS], const panel (&columns)[PANELS])
@@ -26,13 +34,13 @@ struct group_cores {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         asm volatile(WGMMA "%32, %33, 0, 1, 1, 0, 0;"
                      : SUMS("=f", sums)
-                     : "l"(describe(rows, 0)), "l"(describe(columns, 0)));
+                     : "l"(descriptor(rows, 0)), "l"(descriptor(columns, 0)));
 #pragma unroll
         for (int k = 1; k < 4 * PANELS; k++) {
             const int offset = k / 4 * sizeof(panel) + k % 4 * 32;
             asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;"
                          : SUMS("+f", sums)
-                         : "l"(describe(rows, offset)), "l"(describe(columns, offset)));
+                         : "l"(descriptor(rows, offset)), "l"(descriptor(columns, offset)));
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
@@ -44,13 +52,14 @@ struct group_cores {
         const uint32_t *a = weights;
         asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 0, 1, 1, 1;"
                      : SUMS("=f", sums)
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(&values, 0)));
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(&values, 0)));
 #pragma unroll
         for (int k = 1; k < 4; k++) {
             a += 4;
             asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                          : SUMS("+f", sums)
-                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(&values, k * 16 * 128)));
+                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+                           "l"(descriptor(&values, k * 16 * 128)));
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
@@ -63,9 +72,7 @@ struct group_cores {
 
     static ISO_DEVICE void publish()
     {
-#ifndef NO_FENCE
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+        publish_shared();
     }
 
   private:
@@ -76,7 +83,7 @@ struct group_cores {
     }
 
     /* A matrix descriptor: 128-byte swizzle, with 1024 bytes from each eight tokens to the next. */
-    static ISO_DEVICE uint64_t describe(const panel *panels, int offset)
+    static ISO_DEVICE uint64_t descriptor(const panel *panels, int offset)
     {
         const uint32_t start = (shared_address(panels) >> 4) + (offset >> 4) + (1 << 16);
         return start | 64ull << 32 | 1ull << 62;
@@ -84,15 +91,15 @@ struct group_cores {
 };
 
 #ifndef FWD
-#define FWD 2, 2
-#define DQ 2, 2
-#define DKV 2, 1, 2
+#define FWD 2, 2, 4
+#define DQ 2, 2, 3
+#define DKV 3, 1, 4
 #endif
 const forward_kernel<group_cores, shape<64, FWD>> forward_64;
 const backward_kernel<group_cores, shape<64, DQ>, shape<64, DKV>> backward_64;
 #ifndef ONLY_64
-const forward_kernel<group_cores, shape<128, 3, 1>> forward_128;
-const backward_kernel<group_cores, shape<128, 2, 1>, shape<128, 2, 1>> backward_128;
+const forward_kernel<group_cores, shape<128, 3, 1, 4>> forward_128;
+const backward_kernel<group_cores, shape<128, 2, 1, 3>, shape<128, 2, 1, 3>> backward_128;
 #endif
 
 } // namespace
