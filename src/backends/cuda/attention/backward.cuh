@@ -81,23 +81,29 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
             fragment scores, ds;
             Cores::dots(scores, queries, stage.keys);
             Cores::dots(ds, d_out, stage.values);
+
             Cores::finish(scores, ds);
-            if (quick.holds(step))
-                differentiate(scores, ds, notes, stage.scales, no_mask{}, tame_term{});
-            else
-                differentiate(scores, ds, notes, stage.scales, mask::of_queries(h, a.run, step),
-                              any_term{true});
             rounded_weights weights;
-            weights.round(ds);
+            if (quick.holds(step)) {
+                differentiate(scores, ds, notes, stage.scales.keys, stage.scales.values, no_mask{},
+                              tame_term{});
+                weights.round(ds);
+            } else {
+                differentiate(scores, ds, notes, stage.scales.keys, stage.scales.values,
+                              mask::of_queries(h, a.run, step), any_term{true});
+                weights.round(ds);
+            }
 #pragma unroll
             for (int n = 0; n < Shape::PANELS; n++) {
                 fragment part;
                 Cores::mix(part, weights.pairs, stage.channels[n]);
+
+                const held_floats channel_scales = stage.channel_scales[n];
                 Cores::finish(part);
-                weights.join(dq[n], part, stage.channel_scales[n]);
+                weights.join(dq[n], part, channel_scales);
             }
         }
-        store_gradient(call.out[0], a.run, head * SIZE, SIZE, dq, false, call.attrs.scalar);
+        store_dq(call, a.run, head, SIZE, dq);
     });
 }
 
@@ -166,27 +172,29 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                 if (quick.holds(step)) {
                     differentiate(p, ds, stage.notes, key_scale, value_scale, no_mask{}, tame_term{});
                     for_values.round_positive<Cores>(p);
+                    for_keys.round(ds);
                 } else {
                     differentiate(p, ds, stage.notes, key_scale, value_scale, mask::of_keys(h, a.run, step),
                                   any_term{true});
                     for_values.round(p);
+                    for_keys.round(ds);
                 }
+
 #pragma unroll
                 for (int n = 0; n < Shape::PANELS; n++) {
                     fragment value_part, key_part;
                     Cores::mix(value_part, for_values.pairs, stage.d_out[n]);
-                    if (n == 0)
-                        for_keys.round(ds);
+
                     Cores::finish(value_part);
+
                     Cores::mix(key_part, for_keys.pairs, stage.channels[n]);
                     for_values.join(dv[n], value_part);
+                    const held_floats channel_scales = stage.channel_scales[n];
                     Cores::finish(key_part);
-                    for_keys.join(dk[n], key_part, stage.channel_scales[n]);
+                    for_keys.join(dk[n], key_part, channel_scales);
                 }
             }
-            store_gradient(call.out[0], a.run, key_head * SIZE, SIZE, dk, member,
-                           member + 1 == members ? call.attrs.scalar : 1);
-            store_gradient(call.out[0], a.run, value_head * SIZE, SIZE, dv, member, 1);
+            add_dk_dv(call, a.run, a.kv_head, member, SIZE, dk, dv);
         }
     });
 }

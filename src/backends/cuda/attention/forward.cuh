@@ -99,19 +99,20 @@ __global__ __launch_bounds__(Shape::THREADS,
                 continue;
             fragment u;
             Cores::dots(u, queries, stage.keys);
+            const held_floats key_scales = stage.scales.keys;
             Cores::finish(u);
 
-            scale_columns(u, stage.scales.keys);
-            softmax.find_tops(u, no_mask{});
+            scale_columns(u, key_scales);
+            if (!whole.holds(step))
+                mask::of_queries(h, a.run, step).fill(u, -INFINITY);
+            softmax.find_tops(u);
             rounded_weights weights;
             if (whole.holds(step) &&
                 __all_sync(ALL_LANES, is_tame(softmax.run[0].top) && is_tame(softmax.run[1].top))) {
                 softmax.weigh(u, stage.scales.values, no_mask{}, tame_term{});
                 weights.round_positive<Cores>(u);
             } else {
-                const mask seen = mask::of_queries(h, a.run, step);
-                softmax.find_tops(u, seen);
-                softmax.weigh(u, stage.scales.values, seen, any_term{true});
+                softmax.weigh(u, stage.scales.values, mask::of_queries(h, a.run, step), any_term{true});
                 weights.round(u);
             }
 

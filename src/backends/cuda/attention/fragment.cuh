@@ -31,6 +31,13 @@ ISO_DEVICE int held_column(int i)
     return i / 4 * 8 + i % 2 + threadIdx.x % 4 * 2;
 }
 
+/* Keeps what is computed from `x` from moving out of a loop, where it would hold registers throughout. */
+ISO_DEVICE int late(int x)
+{
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 /* A float for each column, in the order that lets a thread read its own four at a time. */
 struct alignas(16) column_floats {
     float slots[ISO_RUN];
@@ -39,15 +46,27 @@ struct alignas(16) column_floats {
     {
         return (column & 0x31) | (column & 6) << 1 | (column & 8) >> 2;
     }
+};
+
+/* Those of a thread's own columns. */
+struct held_floats {
+    float4 fours[HELD / 8];
+
+    ISO_DEVICE held_floats(const column_floats &all)
+    {
+#pragma unroll
+        for (int n = 0; n < HELD / 8; n++)
+            fours[n] = ((const float4 *)all.slots)[n * 4 + threadIdx.x % 4];
+    }
 
     ISO_DEVICE float of_value(int i) const
     {
-        const float4 four = ((const float4 *)slots)[i / 8 * 4 + threadIdx.x % 4];
+        const float4 four = fours[i / 8];
         return i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
     }
 };
 
-ISO_DEVICE void scale_columns(fragment &x, const column_floats &scales)
+ISO_DEVICE void scale_columns(fragment &x, const held_floats &scales)
 {
 #pragma unroll
     for (int i = 0; i < HELD; i++)
@@ -92,16 +111,44 @@ ISO_DEVICE float row_peak(const fragment &x, int side)
     return across_row(x, side, [](float a, float b) { return iso_max_abs(a, fabsf(b)); });
 }
 
-/* Calls `visit(i, row, column)` for each pair of values i and i + 1 that lies within `rows` and `cols`. */
-template <typename Visit> ISO_DEVICE void for_pairs(int rows, int cols, Visit visit)
-{
+/* Where a fragment lies in an f32 matrix: in the rows of a run, and in up to 64 of `cols` columns. */
+struct fragment_place {
+    float2 *first;
+    int stride, rows, cols;
+
+    ISO_DEVICE fragment_place(const iso_view &matrix, const iso_run &run, int col, int cols)
+        : stride(matrix.cols), rows(run.count), cols(cols)
+    {
+        first = (float2 *)(iso_row(&matrix, late(run.row) + held_row(0)) + col + held_column(0));
+    }
+
+    /* Calls `visit(i, pair)` for each pair of values i and i + 1 that exists. */
+    template <typename Visit> ISO_DEVICE void for_pairs(Visit visit) const
+    {
 #pragma unroll
-    for (int side = 0; side < 2; side++)
-        if (held_row(side) < rows)
+        for (int side = 0; side < 2; side++) {
+            float2 *row = first + side * 4 * stride;
+            if (held_row(side) < rows)
 #pragma unroll
-            for (int i = 2 * side; i < HELD; i += 4)
-                if (cols >= ISO_RUN || held_column(i) < cols)
-                    visit(i, held_row(side), held_column(i));
-}
+                for (int n = 0; n < HELD / 4; n++)
+                    if (cols >= ISO_RUN || held_column(4 * n) < cols)
+                        visit(4 * n + 2 * side, row[4 * n]);
+        }
+    }
+
+    ISO_DEVICE void load(fragment &x) const
+    {
+        for_pairs([&](int i, float2 pair) { x[i] = pair.x, x[i + 1] = pair.y; });
+    }
+
+    /* Stores x times a factor for each row, with every zero positive. */
+    ISO_DEVICE void store(const fragment &x, float upper_factor, float lower_factor) const
+    {
+        for_pairs([&](int i, float2 &pair) {
+            const float factor = side_of(i) ? lower_factor : upper_factor;
+            pair = {fmaf(x[i], factor, 0), fmaf(x[i + 1], factor, 0)};
+        });
+    }
+};
 
 } // namespace iso::attention

@@ -52,8 +52,7 @@ template <typename Shape> int blocks_for(const device &gpu, const iso_call &call
 {
     const size_t items =
         task_list::capacity(call.in[1], list.members, list.groups) * call.attrs.heads.kv_heads;
-    return (int)ISO_MIN(items, (size_t)gpu.processors * Shape::BLOCKS *
-                                   (getenv("WAVES") ? atoi(getenv("WAVES")) : 1));
+    return (int)ISO_MIN(items, (size_t)gpu.processors * Shape::BLOCKS);
 }
 
 template <typename Cores, int SIZE> bool suits(const device &gpu, const iso_call &call, size_t shared_bytes)

@@ -79,7 +79,7 @@ struct rounded_weights {
     }
 
     /* After `round`, for values with a scale for each channel. */
-    ISO_DEVICE void join(fragment &sums, const fragment &part, const column_floats &channel_scales) const
+    ISO_DEVICE void join(fragment &sums, const fragment &part, const held_floats &channel_scales) const
     {
 #pragma unroll
         for (int i = 0; i < HELD; i++)

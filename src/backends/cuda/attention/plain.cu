@@ -127,7 +127,8 @@ struct workspace {
 #pragma unroll
             for (int i = 0; i < HELD; i++) {
                 const float factor = side_of(i) ? factors.y : factors.x;
-                const float other = by_channel ? channel_scales.of_value(i) : factor;
+                const float other =
+                    by_channel ? channel_scales.slots[column_floats::slot(held_column(i))] : factor;
                 (*sums)[i] = fmaf(part[i], scale[side_of(i)] * other, (*sums)[i]);
             }
         }
@@ -170,7 +171,8 @@ __global__ __launch_bounds__(GROUP) void attend(const __grid_constant__ iso_call
             w.dots(u, queries, keys, size);
             const mask shown = mask::of_queries(h, run, step);
             scale_columns(u, w.scales.keys);
-            softmax.find_tops(u, shown);
+            shown.fill(u, -INFINITY);
+            softmax.find_tops(u);
             softmax.weigh(u, w.scales.values, shown, any_term{exact});
             softmax.raise_tops(o, size);
             w.mix(o, u, values, size, exact, false, {softmax.join(0), softmax.join(1)});
@@ -253,10 +255,11 @@ __global__ __launch_bounds__(GROUP) void query_gradient(const __grid_constant__ 
             w.read_scales(keys, values);
             w.dots(scores, queries, keys, size);
             w.dots(dp, d_out, values, size);
-            differentiate(scores, dp, notes, w.scales, mask::of_queries(h, run, step), any_term{exact});
+            differentiate(scores, dp, notes, w.scales.keys, w.scales.values, mask::of_queries(h, run, step),
+                          any_term{exact});
             w.mix(dq, dp, keys, size, exact, exact);
         }
-        store_gradient(call.out[0], run, head * size, size, dq, false, call.attrs.scalar);
+        store_dq(call, run, head, size, dq);
     });
 }
 
@@ -291,9 +294,7 @@ __global__ __launch_bounds__(GROUP) void key_gradient(const __grid_constant__ is
                 w.mix(dv, scores, d_out, size, exact, false);
                 w.mix(dk, dp, queries, size, exact, exact);
             }
-            store_gradient(call.out[0], run, keys.col, size, dk, member,
-                           member + 1 == members ? call.attrs.scalar : 1);
-            store_gradient(call.out[0], run, values.col, size, dv, member, 1);
+            add_dk_dv(call, run, kv_head, member, size, dk, dv);
         }
     });
 }

@@ -27,49 +27,48 @@ struct gradient_scratch {
 };
 
 /* A group repacks one head of one run with a scale for each channel. Of each panel, a warp takes 16
- * channels, and a lane four channels of every eighth token. */
+ * channels, and a lane four channels of every eighth token. The last token stands in for missing ones. */
 template <int SIZE>
 ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scratch, const iso_run &run,
                               int run_index, int head)
 {
-    __half *to = scratch.packs + (size_t)scratch.row_of(head, run.row) * SIZE;
-    const int first_token = threadIdx.x % 32 / 4;
+    const int first_token = threadIdx.x % 32 / 4,
+              channel = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 4 * 4;
+    const auto token = [&](int n) { return (unsigned)min(first_token + 8 * n, run.count - 1); };
+    const float *token_scales = row_scales(pack, head) + run.row;
+    const auto *from = (const uint2 *)scratch.pack.at(run.row, head * SIZE + channel);
+    auto *to = (uint2 *)(scratch.packs + (size_t)scratch.row_of(head, run.row) * SIZE + channel);
+    column_floats *channel_scales = scratch.scales_of<SIZE>(run_index, head);
 #pragma unroll 1
-    for (int channel = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 4 * 4; channel < SIZE;
-         channel += ISO_RUN) {
-        uint2 stored[8];
-        float token_scales[8], x[8][4], inverse[4];
+    for (int first = 0; first < SIZE;
+         first += ISO_RUN, from += ISO_RUN / 4, to += ISO_RUN / 4, channel_scales++) {
+        float x[8][4], scale[4] = {}, inverse[4];
 #pragma unroll
         for (int n = 0; n < 8; n++) {
-            const int token = first_token + 8 * n;
-            stored[n] = token < run.count
-                            ? *(const uint2 *)scratch.pack.at(run.row + token, head * SIZE + channel)
-                            : uint2{};
-            token_scales[n] = token < run.count ? row_scales(pack, head)[run.row + token] : 1;
+            const uint2 stored = __ldg(from + token(n) * (scratch.pack.stride / 4u));
+            const float token_scale = __ldg(token_scales + token(n));
+#pragma unroll
+            for (int k = 0; k < 4; k++) {
+                x[n][k] = __half2float(((const __half *)&stored)[k]) * token_scale;
+                scale[k] = iso_max_abs(x[n][k], scale[k]);
+            }
         }
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            float peak = 0;
-#pragma unroll
-            for (int n = 0; n < 8; n++) {
-                x[n][k] = __half2float(((const __half *)&stored[n])[k]) * token_scales[n];
-                peak = iso_max_abs(x[n][k], peak);
-            }
 #pragma unroll
             for (int distance = 4; distance < 32; distance *= 2)
-                peak = iso_max_abs(__shfl_xor_sync(ALL_LANES, peak, distance), peak);
-            const float scale = iso_peak_scale(peak);
-            inverse[k] = inverse_of_peak_scale(scale);
-            if (first_token == 0)
-                scratch.scales_of<SIZE>(run_index, head)[channel / ISO_RUN]
-                    .slots[column_floats::slot(channel % ISO_RUN + k)] = scale;
+                scale[k] = iso_max_abs(__shfl_xor_sync(ALL_LANES, scale[k], distance), scale[k]);
+            scale[k] = iso_peak_scale(scale[k]);
+            inverse[k] = inverse_of_peak_scale(scale[k]);
+        }
+        if (first_token == 0) {
+            *(float2 *)&channel_scales->slots[column_floats::slot(channel)] = {scale[0], scale[1]};
+            *(float2 *)&channel_scales->slots[column_floats::slot(channel + 2)] = {scale[2], scale[3]};
         }
 #pragma unroll
         for (int n = 0; n < 8; n++)
-            if (first_token + 8 * n < run.count)
-                *(uint2 *)(to + channel + (first_token + 8 * n) * SIZE) = {
-                    round_pair(x[n][0], inverse[0], x[n][1], inverse[1]),
-                    round_pair(x[n][2], inverse[2], x[n][3], inverse[3])};
+            to[token(n) * (SIZE / 4)] = {round_pair(x[n][0], inverse[0], x[n][1], inverse[1]),
+                                         round_pair(x[n][2], inverse[2], x[n][3], inverse[3])};
     }
 }
 

@@ -61,10 +61,17 @@ struct mask {
         return column >= first[side_of(i)] && column < end[side_of(i)];
     }
 
+    ISO_DEVICE void fill(fragment &x, float hidden) const
+    {
+#pragma unroll
+        for (int i = 0; i < HELD; i++)
+            x[i] = shows(i) ? x[i] : hidden;
+    }
+
     /* Rows are queries, and columns are the keys of `step`. */
     static ISO_DEVICE mask of_queries(const iso_heads &h, const iso_run &queries, int step)
     {
-        const int upper = queries.position + held_row(0), lower = queries.position + held_row(1);
+        const int upper = late(queries.position) + held_row(0), lower = upper + 8;
         const int origin = step * ISO_RUN + held_column(0);
         return {{iso_first_key(&h, upper) - origin, iso_first_key(&h, lower) - origin},
                 {upper + 1 - origin, lower + 1 - origin}};
@@ -73,7 +80,7 @@ struct mask {
     /* Rows are keys, and columns are the queries of `step`. */
     static ISO_DEVICE mask of_keys(const iso_heads &h, const iso_run &keys, int step)
     {
-        const int upper = keys.position + held_row(0), lower = keys.position + held_row(1);
+        const int upper = late(keys.position) + held_row(0), lower = upper + 8;
         const int origin = step * ISO_RUN + held_column(0);
         return {{upper - origin, lower - origin},
                 {query_end(h, keys.length, upper) - origin, query_end(h, keys.length, lower) - origin}};
@@ -142,12 +149,10 @@ struct online_softmax {
     iso_softmax joined[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
     iso_softmax run[2];
 
-    /* `u` holds dot products times their keys' scales. A NaN among them becomes the top. */
-    template <typename Mask> ISO_DEVICE void find_tops(fragment &u, const Mask &seen)
+    /* `u` holds dot products times their keys' scales, or minus infinity if masked. A NaN among them becomes
+     * the top. */
+    ISO_DEVICE void find_tops(const fragment &u)
     {
-#pragma unroll
-        for (int i = 0; i < HELD; i++)
-            u[i] = seen.shows(i) ? u[i] : -INFINITY;
 #pragma unroll
         for (int side = 0; side < 2; side++) {
             const float most = across_row(u, side, [](float a, float b) { return larger_or_nan(a, b); });
@@ -157,7 +162,7 @@ struct online_softmax {
 
     /* Turns `u` into the weights of the values. */
     template <typename Mask, typename Term>
-    ISO_DEVICE void weigh(fragment &u, const column_floats &value_scales, const Mask &seen, Term term)
+    ISO_DEVICE void weigh(fragment &u, const held_floats &value_scales, const Mask &seen, Term term)
     {
         row_chains sums[2];
 #pragma unroll
@@ -215,10 +220,8 @@ struct online_softmax {
         }
 #pragma unroll
         for (int first = 0; first < size; first += ISO_RUN, o++)
-            for_pairs(queries.count, size - first, [&](int i, int row, int col) {
-                *(float2 *)(iso_row(&call.out[0], queries.row + row) + head * size + first + col) = {
-                    fmaf((*o)[i], inverse[side_of(i)], 0), fmaf((*o)[i + 1], inverse[side_of(i)], 0)};
-            });
+            fragment_place(call.out[0], queries, head * size + first, size - first)
+                .store(*o, inverse[0], inverse[1]);
     }
 };
 
@@ -250,12 +253,13 @@ struct key_scales {
 /* Rows are queries. */
 template <typename Mask, typename Term>
 ISO_DEVICE void differentiate(fragment &scores, fragment &dp, const query_notes (&queries)[2],
-                              const key_scales &scales, const Mask &seen, Term term)
+                              const held_floats &key_scales, const held_floats &value_scales,
+                              const Mask &seen, Term term)
 {
 #pragma unroll
     for (int i = 0; i < HELD; i++)
-        differentiate(scores[i], dp[i], queries[side_of(i)], scales.keys.of_value(i),
-                      scales.values.of_value(i), seen.shows(i), term);
+        differentiate(scores[i], dp[i], queries[side_of(i)], key_scales.of_value(i), value_scales.of_value(i),
+                      seen.shows(i), term);
 }
 
 /* Rows are keys. */
@@ -272,23 +276,33 @@ ISO_DEVICE void differentiate(fragment &scores, fragment &dp, const query_notes 
     }
 }
 
-/* Adds one head's gradient to those of the heads before it in the group, at column `col` of dQKV.
- * `factor` is applied last, and so is 1 for all but the last head. */
-ISO_DEVICE void store_gradient(const iso_view &out, const iso_run &run, int col, int size,
-                               const fragment *sums, bool adds, float factor)
+ISO_DEVICE void store_dq(const iso_call &call, const iso_run &run, int head, int size, const fragment *dq)
 {
 #pragma unroll
-    for (int first = 0; first < size; first += ISO_RUN, sums++) {
-        float2 earlier[HELD / 2] = {};
-        const auto place = [&](int row, int channel) {
-            return (float2 *)(iso_row(&out, run.row + row) + col + first + channel);
-        };
-        for_pairs(adds ? run.count : 0, size - first,
-                  [&](int i, int row, int channel) { earlier[i / 2] = *place(row, channel); });
-        for_pairs(run.count, size - first, [&](int i, int row, int channel) {
-            *place(row, channel) = {fmaf(earlier[i / 2].x + (*sums)[i], factor, 0),
-                                    fmaf(earlier[i / 2].y + (*sums)[i + 1], factor, 0)};
-        });
+    for (int first = 0; first < size; first += ISO_RUN, dq++)
+        fragment_place(call.out[0], run, head * size + first, size - first)
+            .store(*dq, call.attrs.scalar, call.attrs.scalar);
+}
+
+/* Adds what one query head gives to dK and dV, in memory. The score scale comes after the last head. */
+ISO_DEVICE void add_dk_dv(const iso_call &call, const iso_run &run, int kv_head, int member, int size,
+                          const fragment *dk, const fragment *dv)
+{
+    const iso_heads &h = call.attrs.heads;
+    const float factor = (member + 1) * h.kv_heads == h.heads ? call.attrs.scalar : 1;
+#pragma unroll
+    for (int first = 0; first < size; first += ISO_RUN, dk++, dv++) {
+        const int col = (h.heads + kv_head) * size + first;
+        const fragment_place keys(call.out[0], run, col, size - first);
+        const fragment_place values(call.out[0], run, col + h.kv_heads * size, size - first);
+        fragment key_total = {}, value_total = {};
+        if (member)
+            keys.load(key_total), values.load(value_total);
+#pragma unroll
+        for (int i = 0; i < HELD; i++)
+            key_total[i] += (*dk)[i], value_total[i] += (*dv)[i];
+        keys.store(key_total, factor, factor);
+        values.store(value_total, 1, 1);
     }
 }
 

@@ -85,22 +85,16 @@ struct group_cores {
     /* A matrix descriptor: 128-byte swizzle, with 1024 bytes from each eight tokens to the next. */
     static ISO_DEVICE uint64_t descriptor(const panel *panels, int offset)
     {
-        const uint32_t start = (shared_address(panels) >> 4) + (offset >> 4) + (1 << 16);
-        return start | 64ull << 32 | 1ull << 62;
+        uint64_t first = (shared_address(panels) >> 4) + (1 << 16) | 64ull << 32 | 1ull << 62;
+        asm("" : "+l"(first)); /* so that each offset costs one 64-bit addition */
+        return first + (offset >> 4);
     }
 };
 
-#ifndef FWD
-#define FWD 2, 2, 4
-#define DQ 2, 2, 3
-#define DKV 3, 1, 4
-#endif
-const forward_kernel<group_cores, shape<64, FWD>> forward_64;
-const backward_kernel<group_cores, shape<64, DQ>, shape<64, DKV>> backward_64;
-#ifndef ONLY_64
+const forward_kernel<group_cores, shape<64, 2, 2, 4>> forward_64;
+const backward_kernel<group_cores, shape<64, 2, 2, 3>, shape<64, 3, 1, 4>> backward_64;
 const forward_kernel<group_cores, shape<128, 3, 1, 4>> forward_128;
 const backward_kernel<group_cores, shape<128, 2, 1, 3>, shape<128, 2, 1, 3>> backward_128;
-#endif
 
 } // namespace
 } // namespace iso::attention
