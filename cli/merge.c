@@ -25,6 +25,7 @@ int cli_merge(int argc, const char **argv)
         {"out", CLI_STRING, &out, "FOLDER", "a new or empty folder for the merged model", .required = true},
         {"save-dtype", CLI_CHOICE, &dtype, "f32|bf16", "the type of the merged weights (default f32)"},
         CLI_SEED_OPTIONS(&shared),
+        CLI_MATH_OPTION(&shared),
         CLI_MACHINE_OPTIONS(&shared),
         {0},
     };

@@ -1,7 +1,10 @@
 """LoRA adapters mean the same here as in PEFT, and their runs keep every promise of a run."""
 
 import json
+import re
+import resource
 import shutil
+import subprocess
 
 import peft
 import pytest
@@ -359,3 +362,20 @@ def test_dropout_is_off_in_inference_and_refused_in_training(peft_adapter, train
 )
 def test_a_slip_in_the_flags_is_refused(train, settings, message):
     assert message in train.fails(**settings)
+
+
+@pytest.mark.slow  # the sanitizers cannot start under a limit on addresses
+def test_the_llama_8b_shape_at_2048_tokens_plans_for_less_than_20_gib(isobit, train):
+    """A run that does not fit says what its leanest plan needs."""
+    shape = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    shape |= {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8}
+    (train.root / "8b").mkdir()
+    (train.root / "8b/config.json").write_text(json.dumps(shape))
+    recipe = {"model": train.root / "8b", "init": True, "seq_len": 2048, "batch_size": 8, "lora_rank": 16}
+    result = subprocess.run(
+        [isobit.path, *train.arguments("run", **recipe, device="cpu", threads=1)],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31)),
+        capture_output=True,
+        text=True,
+    )
+    assert 10 < float(re.search(r"needs ([\d.]+) GiB", result.stderr)[1]) < 20
