@@ -17,11 +17,17 @@ typedef struct {
     iso_tensor *picks, *ids, *samplings, *logits, *log_probs;
 } stage;
 
-/* The cache is a ring of pages. A sequence takes consecutive ones, so the page table never changes. */
+/* A ring of pages for each layer. A sequence takes consecutive ones, so the page table never changes. */
+typedef struct {
+    iso_buffer *layers;
+    int pages;
+} cache;
+
 struct iso_engine {
     iso_model *model;
-    int context, pages;
-    iso_buffer rope, *caches;
+    int context;
+    iso_buffer rope;
+    cache own, shared; /* for one sequence, and for the several that scoring takes at once */
     stage stages[PURPOSES];
 };
 
@@ -41,18 +47,43 @@ static void *host(const stage *s, const iso_tensor *t)
     return iso_plan_host(&s->llama.plan, t);
 }
 
+static size_t layer_bytes(const iso_model *model, const cache *c)
+{
+    const iso_view shape = iso_cache_shape(model, c->pages);
+    return model->runtime->backend->view_bytes(&shape);
+}
+
+static iso_status allocate_cache(iso_model *model, cache *c)
+{
+    if (!c->layers && !(c->layers = calloc(model->config.layers, sizeof *c->layers)))
+        return iso_no_memory();
+    for (int i = 0; i < model->config.layers; i++)
+        if (!c->layers[i].data)
+            ISO_TRY(iso_buffer_allocate(model->runtime, layer_bytes(model, c), &c->layers[i]));
+    return ISO_OK;
+}
+
+static void free_cache(iso_model *model, cache *c)
+{
+    for (int i = 0; c->layers && i < model->config.layers; i++)
+        iso_buffer_free(model->runtime, &c->layers[i]);
+    free(c->layers);
+}
+
 static iso_status plan_stage(iso_engine *e, purpose p)
 {
     stage *s = &e->stages[p];
     iso_graph *g = &s->llama.plan.graph;
     const int rows = rows_for(e, p), picks = p <= DECODE ? 1 : rows;
+    cache *c = p == SCORE ? &e->shared : &e->own;
+    ISO_TRY(allocate_cache(e->model, c));
     const iso_llama_shape shape = {rows,
                                    p == SCORE ? SHARED_SEQUENCES : 1,
                                    e->context,
                                    &e->rope,
-                                   .caches = e->caches,
-                                   .cache_pages = e->pages,
-                                   .page_table_size = 2 * e->pages};
+                                   .caches = c->layers,
+                                   .cache_pages = c->pages,
+                                   .page_table_size = 2 * c->pages};
     iso_tensor *hidden = iso_llama_body(&s->llama, e->model, shape), *axis = iso_axis_input(g, picks);
     s->picks = iso_input(g, ISO_I32, axis, picks, 1);
     s->logits = iso_llama_head(&s->llama, hidden, s->picks);
@@ -68,8 +99,8 @@ static iso_status plan_stage(iso_engine *e, purpose p)
     ISO_TRY(iso_plan_make(&s->llama.plan, e->model->runtime));
     ISO_TRY(iso_plan_load(&s->llama.plan, NULL));
     int32_t *table = host(s, s->llama.pages);
-    for (int i = 0; i < 2 * e->pages; i++)
-        table[i] = i % e->pages;
+    for (int i = 0; i < 2 * c->pages; i++)
+        table[i] = i % c->pages;
     return ISO_OK;
 }
 
@@ -100,17 +131,14 @@ static iso_status prepare(iso_engine *e)
     if (e->context < 1 || e->context > MAX_CONTEXT)
         return iso_fail(ISO_INVALID, "the context is %d tokens, but must be from 1 to %d", e->context,
                         MAX_CONTEXT);
+    e->own.pages = ISO_CEIL_DIV(e->context, ISO_RUN);
     /* Room for a sequence that spans passes, and for those that share its last one. */
-    e->pages = ISO_CEIL_DIV(e->context, ISO_RUN) + rows_for(e, SCORE) / ISO_RUN + SHARED_SEQUENCES;
-    const iso_view shape = iso_cache_shape(model, e->pages);
-    const size_t bytes = model->runtime->backend->view_bytes(&shape);
-    ISO_TRY(iso_require_memory(model->runtime, iso_model_missing_bytes(model) + bytes * model->config.layers,
+    e->shared.pages = e->own.pages + rows_for(e, SCORE) / ISO_RUN + SHARED_SEQUENCES;
+    ISO_TRY(iso_require_memory(model->runtime,
+                               iso_model_missing_bytes(model) +
+                                   layer_bytes(model, &e->shared) * model->config.layers,
                                "try a shorter context or a smaller model"));
-    if (!(e->caches = calloc(model->config.layers, sizeof *e->caches)))
-        return iso_no_memory();
     ISO_TRY(iso_model_load(model));
-    for (int i = 0; i < model->config.layers; i++)
-        ISO_TRY(iso_buffer_allocate(model->runtime, bytes, &e->caches[i]));
     return iso_rope_table(model, e->context, &e->rope);
 }
 
@@ -135,10 +163,9 @@ void iso_engine_close(iso_engine *engine)
         return;
     for (int p = 0; p < PURPOSES; p++)
         iso_llama_free(&engine->stages[p].llama);
-    for (int i = 0; engine->caches && i < engine->model->config.layers; i++)
-        iso_buffer_free(engine->model->runtime, &engine->caches[i]);
+    free_cache(engine->model, &engine->own);
+    free_cache(engine->model, &engine->shared);
     iso_buffer_free(engine->model->runtime, &engine->rope);
-    free(engine->caches);
     free(engine);
 }
 
@@ -180,7 +207,7 @@ static iso_status score_pass(iso_engine *e, cursor *at)
         at->position += n;
         if (at->position == sequence->length - 1)
             *at = (cursor){sequence + 1, at->end, 0,
-                           (at->page + ISO_CEIL_DIV(at->position, ISO_RUN)) % e->pages};
+                           (at->page + ISO_CEIL_DIV(at->position, ISO_RUN)) % e->shared.pages};
     }
     ISO_TRY(run_stage(s, 0, rows));
     for (int i = 0; i < count; i++)

@@ -132,16 +132,26 @@ static void join_band(const workspace *w, int band, int position)
             v_store(o + at, v_fma(v_load(part + at), factor[v], v_mul(v_load(o + at), before[v])));
 }
 
+static int key_row(const iso_call *call, const iso_run *run, int position)
+{
+    return call->in[3].type ? ((const int32_t *)call->in[2].data)[run->pages + position / ISO_RUN] * ISO_RUN
+                            : run->row - run->position + position;
+}
+
 static void read_keys(const iso_call *call, const iso_run *run, int kv_head, int position, workspace *w)
 {
     const iso_heads *h = &call->attrs.heads;
-    const bool cached = call->in[3].type;
-    const iso_view *from = &call->in[cached ? 3 : 0];
-    const int row = cached ? ((const int32_t *)call->in[2].data)[run->pages + position / ISO_RUN] * ISO_RUN
-                           : run->row - run->position + position;
-    const int head = (cached ? 0 : h->heads) + kv_head, count = ISO_MIN(ISO_RUN, run->length - position);
+    const iso_view *from = &call->in[call->in[3].type ? 3 : 0];
+    const int row = key_row(call, run, position), head = (call->in[3].type ? 0 : h->heads) + kv_head;
+    const int count = ISO_MIN(ISO_RUN, run->length - position);
     iso_read_head_run(from, w->shape, head, row, count, w->keys, w->key_scales);
     iso_read_head_run(from, w->shape, head + h->kv_heads, row, count, w->values, w->value_scales);
+    for (int part = 0; w->shape.exact && position + ISO_RUN <= run->position && part < 2; part++) {
+        const iso_slabs slabs = iso_slabs_of(from);
+        const int slab = head + part * h->kv_heads, next = key_row(call, run, position + ISO_RUN);
+        fetch_lines(iso_slab_row(&slabs, slab, next), ISO_RUN * slabs.width, false);
+        fetch_lines(iso_slab_scale(&slabs, slab, next), ISO_RUN, false);
+    }
     iso_mix_operand(w->shape, w->values, w->mix);
 }
 

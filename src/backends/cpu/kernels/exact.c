@@ -168,31 +168,21 @@ static block block_of(const iso_view *a, const iso_panels *b, area at, int n)
 static void join_few_rows(const iso_view *a, const iso_panels *b, area at, int first, int end, bool fresh,
                           iso_tile_values tile)
 {
-    enum { CHAINS = 4 };
     const iso_slabs slabs = iso_slabs_of(a);
     for (int col = 0; col < at.cols; col += ISO_PANEL)
-        for (int n = first; n < end; n++) {
-            wide_block wide;
-            const int count = iso_block_words(b, n);
-            const iso_word *words = iso_read_block(b, at.col + col, n, 0, count, wide);
+        for (int n = first; n < end; n++)
             for (int row = 0; row < at.rows; row++) {
-                const iso_word *down = iso_slab_row(&slabs, n, at.row + row);
+                vec parts[2];
+                iso_multiply_narrow(b, at.col + col, n, iso_slab_row(&slabs, n, at.row + row), parts);
                 const vec scale = v_set(*iso_slab_scale(&slabs, n, at.row + row));
-                for (int lane = 0; lane < ISO_PANEL; lane += ISO_LANES) {
-                    vec sums[CHAINS] = {v_zero(), v_zero(), v_zero(), v_zero()};
-                    for (int w = 0; w < count; w += CHAINS)
-                        UNROLLED (int i = 0; i < CHAINS; i++)
-                            sums[i] = v_dot(sums[i], v_set_int(down[w + i]),
-                                            v_load(words + (w + i) * ISO_PANEL + lane));
-                    const vec part =
-                        v_from_int(v_add_int(v_add_int(sums[0], sums[1]), v_add_int(sums[2], sums[3])));
-                    float *c = &tile[row][col + lane];
-                    const vec joined = v_fma(part, scale, fresh && n == first ? v_zero() : v_load(c));
-                    v_store(c,
-                            n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + col + lane)) : joined);
+                UNROLLED (int half = 0; half < 2; half++) {
+                    const int j = col + half * ISO_LANES;
+                    const vec joined =
+                        v_fma(parts[half], scale, fresh && n == first ? v_zero() : v_load(&tile[row][j]));
+                    v_store(&tile[row][j],
+                            n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + j)) : joined);
                 }
             }
-        }
 }
 
 void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first, int end,
@@ -200,7 +190,7 @@ void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, a
 {
     const iso_panels panels = iso_panels_of(b);
     const bool columns = a->type == ISO_COLUMN_PACK;
-    if (!columns && at.rows < 4) {
+    if (panels.narrow && at.rows < 4) {
         join_few_rows(a, &panels, at, first, end, fresh, tile);
         return;
     }

@@ -34,6 +34,7 @@
 #define iso_log_prob_scratch ISA(iso_log_prob_scratch)
 #define iso_map ISA(iso_map)
 #define iso_mix_operand ISA(iso_mix_operand)
+#define iso_multiply_narrow ISA(iso_multiply_narrow)
 #define iso_multiply_words ISA(iso_multiply_words)
 #define iso_pack_columns ISA(iso_pack_columns)
 #define iso_pack_head_rows ISA(iso_pack_head_rows)

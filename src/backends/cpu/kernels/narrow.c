@@ -50,35 +50,81 @@ void iso_write_block(const iso_panels *p, int panel, int block, const wide_block
     }
 }
 
+/* Sixteen words of sixteen lanes, short of their exceptions. */
+V_INLINE void widen_group(const iso_word *from, bool streams, vec words[ISO_LANES])
+{
+    vec stored[ISO_NARROW_BITS];
+    UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++) {
+        if (streams)
+            __builtin_prefetch(from + i * ISO_LANES + AHEAD);
+        stored[i] = v_load(from + i * ISO_LANES);
+        words[i] = v_shift_halves_right(stored[i], SPARE);
+    }
+    UNROLLED (int m = 0; m < SPARE; m++) {
+        const vec top =
+            merge(0xf800, v_shift_halves_left(stored[2 * m], 11), v_shift_halves_left(stored[2 * m + 1], 6));
+        words[ISO_NARROW_BITS + m] =
+            v_shift_halves_right(merge(32, v_shift_halves_left(stored[10], SPARE - m), top), SPARE);
+    }
+}
+
+/* Bounded, because `compare` also exports packs that are yet to be written. */
+V_INLINE int count_of(iso_exceptions list)
+{
+    return ISO_MIN(list.line[0], ISO_SPILL_EXCEPTIONS);
+}
+
+V_INLINE int place_of(int exception)
+{
+    return exception & 0xfff;
+}
+
+V_INLINE int lack_of(int exception)
+{
+    return (int16_t)(exception & 0xf000) / 2;
+}
+
 const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int first, int end, wide_block wide)
 {
     const iso_word *from = iso_panel_block(p, panel, block);
     if (!p->narrow)
         return from;
-    __builtin_prefetch(from + AHEAD);
-    from += ISO_LANES + first / 8 * GROUP_WORDS;
-    for (int group = first / 8; group < end / 8; group++, from += GROUP_WORDS) {
-        iso_word *to = wide + group / 2 * ISO_LANES * ISO_PANEL + group % 2 * ISO_LANES;
-        vec stored[ISO_NARROW_BITS];
-        UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++) {
-            if (first == 0 && end > ISO_LANES)
-                __builtin_prefetch(from + i * ISO_LANES + AHEAD);
-            stored[i] = v_load(from + i * ISO_LANES);
-            v_store(to + i * ISO_PANEL, v_shift_halves_right(stored[i], SPARE));
-        }
-        UNROLLED (int m = 0; m < SPARE; m++) {
-            vec q = merge(0xf800, v_shift_halves_left(stored[2 * m], 11),
-                          v_shift_halves_left(stored[2 * m + 1], 6));
-            q = merge(32, v_shift_halves_left(stored[10], SPARE - m), q);
-            v_store(to + (ISO_NARROW_BITS + m) * ISO_PANEL, v_shift_halves_right(q, SPARE));
-        }
+    for (int group = first / 8; group < end / 8; group++) {
+        vec words[ISO_LANES];
+        widen_group(from + ISO_LANES + group * GROUP_WORDS, false, words);
+        UNROLLED (int i = 0; i < ISO_LANES; i++)
+            v_store(wide + (group / 2 * ISO_LANES + i) * ISO_PANEL + group % 2 * ISO_LANES, words[i]);
     }
-    /* Exceptions outside the words asked for land on values that nobody reads. The count
-     * is bounded because `compare` also exports packs that are yet to be written. */
+    /* Exceptions outside the words asked for land on values that nobody reads. */
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
-    for (int i = 0, count = ISO_MIN(list.line[0], ISO_SPILL_EXCEPTIONS); i < count; i++) {
-        const int entry = *iso_exception(list, i);
-        ((iso_half *)wide)[entry & 0xfff] += (uint16_t)((int16_t)(entry & 0xf000) / 2);
-    }
+    for (int i = 0, count = count_of(list); i < count; i++)
+        ((iso_half *)wide)[place_of(*iso_exception(list, i))] += (uint16_t)lack_of(*iso_exception(list, i));
     return wide;
+}
+
+void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_word *row, vec parts[2])
+{
+    const iso_exceptions list = iso_exceptions_of(p, panel, block);
+    const iso_word *from = iso_panel_block(p, panel, block) + ISO_LANES;
+    __builtin_prefetch(from + AHEAD - ISO_LANES);
+    /* The next block's line is near by now, and tells whether its spill area is needed. */
+    if (block + 1 < (int)p->blocks && list.line[2 * ISO_NARROW_BLOCK_WORDS] > ISO_LINE_EXCEPTIONS)
+        __builtin_prefetch(list.spill + ISO_SPILL_EXCEPTIONS);
+    vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
+    int32_t lacks[ISO_PANEL] = {0};
+    for (int i = 0, count = count_of(list); i < count; i++) {
+        const int exception = *iso_exception(list, i), place = place_of(exception);
+        lacks[place / 2 % ISO_PANEL] +=
+            lack_of(exception) * (int16_t)((const iso_half *)row)[place / (2 * ISO_PANEL) * 2 + place % 2];
+    }
+    for (int first = 0; first < iso_block_words(p, block); first += ISO_LANES)
+        UNROLLED (int half = 0; half < 2; half++, from += GROUP_WORDS) {
+            vec words[ISO_LANES];
+            widen_group(from, true, words);
+            UNROLLED (int i = 0; i < ISO_LANES; i++)
+                sums[half][i % 2] = v_dot(sums[half][i % 2], v_set_int(row[first + i]), words[i]);
+        }
+    UNROLLED (int half = 0; half < 2; half++)
+        parts[half] =
+            v_from_int(v_add_int(v_add_int(sums[half][0], sums[half][1]), v_load(lacks + half * ISO_LANES)));
 }

@@ -71,6 +71,9 @@ const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int fi
                                wide_block wide);
 void iso_write_block(const iso_panels *p, int panel, int block, const wide_block wide);
 
+/* The exact products of one row's block with the 32 rows of a narrow block. */
+void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_word *row, vec parts[2]);
+
 void iso_export(const iso_view *from, const iso_view *to);
 
 /* ---- Small products of words, for attention and for f32 arithmetic. ---- */
