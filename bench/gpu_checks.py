@@ -16,6 +16,8 @@ from speed import random_ids
 
 ROOT = Path(__file__).resolve().parents[1]
 PATHS = ["wgmma", "mma", "fma"]
+# Several checks and compilers share the cores.
+THREADS = max(1, len(os.sched_getaffinity(0)) // 4)
 
 
 class CheckFailed(Exception):
@@ -70,7 +72,9 @@ def weights(model: Path, options: argparse.Namespace) -> str:
             steps = [{"step": documents[first : first + 4]} for first in (0, 4, 8)]
             recipe = {"batch_size": 4, "seq_len": options.seq_len, "lr": 1e-3, "max_grad_norm": 1}
             requests: list[Mapping[str, object]] = [*steps, {"save": folder}]
-            answers = probe.ask(options.build, requests, model=model, init=True, device=device, **recipe)
+            answers = probe.ask(
+                options.build, requests, model=model, init=True, device=device, threads=THREADS, **recipe
+            )
             return str(answers[-1]["sha256"])
 
     return same_on_both(digest, options)
@@ -81,7 +85,9 @@ def tokens(model: Path, options: argparse.Namespace) -> str:
     settings = {"model": model, "init": True, "prompt_ids": prompt, "max_tokens": 40, "temperature": 0.8}
 
     def generate(device: str) -> str:
-        flags = probe.flags(settings | {"ignore_eos": True, "json": True, "device": device})
+        flags = probe.flags(
+            settings | {"ignore_eos": True, "json": True, "device": device, "threads": THREADS}
+        )
         return run([options.build / "isobit", "generate", *flags], options).splitlines()[0]
 
     return f"{len(json.loads(same_on_both(generate, options))['logprobs'])} sampled tokens"

@@ -32,11 +32,14 @@ def row(work: dict[str, object], name: str, seconds: list[float], gib: float) ->
 
 
 def time_isobit(work: dict[str, object], ids: list[list[int]], options: argparse.Namespace) -> list[str]:
-    """Its memory includes the CUDA context, which PyTorch's count leaves out."""
-    before = used_gib(options)
-    with Worker([options.build / "isobit-probe", *probe.flags(work | {"lr": 1e-4, "max_grad_norm": 1})]) as ours:
+    """Like PyTorch's count, its memory leaves out the CUDA context."""
+    with Worker(
+        [options.build / "isobit-probe", *probe.flags(work | {"lr": 1e-4, "max_grad_norm": 1})]
+    ) as ours:
+        name = f"isobit ({ours.ask({})['runtime']})"
+        before = used_gib(options)
         seconds = [ours.ask({"step": ids})["seconds"] for _ in range(WARM_UP + STEPS)]
-        return [row(work, "isobit", seconds, used_gib(options) - before)]
+        return [row(work, name, seconds, used_gib(options) - before)]
 
 
 def time_peer(work: dict[str, object], name: str, peer: Worker) -> list[str]:

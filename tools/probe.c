@@ -1,6 +1,7 @@
 /* isobit-probe: reaches what the command does not show (gradients, all logits, a step's log-probabilities and
  * time), for the tests and benchmarks. Reads one JSON request a line and answers each with one line:
  *
+ *   {}                                         {"runtime"}
  *   {"step": [[ids], ...]}                     {"loss", "grad_norm", "logprobs", "seconds"}
  *   {"gradients": FILE}                        the last step's, as safetensors
  *   {"save": FOLDER}                           {"sha256"}
@@ -120,6 +121,8 @@ static int answer(probe *p, json_t *request)
     const char *path;
     int max_tokens;
     char sha256[65];
+    if (json_unpack(request, "{!}") == 0)
+        return cli_print_json(json_pack("{ss}", "runtime", iso_runtime_describe(p->inference.runtime)));
     if (json_unpack(request, "{so!}", "step", &ids) == 0)
         return step(p, ids);
     if (json_unpack(request, "{ss!}", "gradients", &path) == 0 && p->trainer)

@@ -61,17 +61,18 @@ __device__ span<> log_prob_grad(const iso_call &call, const tile<> &t, int h)
 }
 
 template <producer PRODUCE>
-__global__ void __launch_bounds__(TILE_THREADS, 2) produce_tiles(const __grid_constant__ iso_call call)
+__global__ void __launch_bounds__(TILE_THREADS, 2)
+    produce_tiles(const __grid_constant__ iso_call call, int ahead)
 {
     tile<> t(result(call));
     if (!t.is_live())
         return;
-#pragma unroll
-    for (int h = 0; h < 2; h++)
-        t.prefetch(call.in[ISO_ADDEND], h);
+    t.prefetch(call.in[ISO_ADDEND]);
 #pragma unroll
     for (int h = 0; h < 2; h++)
         t.half[h] = PRODUCE(call, t, h);
+    if (ahead)
+        t.ahead(call.in[0], ahead).prefetch(call.in[0]);
     emit_tail(call, t);
 }
 
@@ -103,18 +104,26 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) swiglu_grad(const __grid_cons
     emit_tail(call, t);
 }
 
-template <void (*KERNEL)(iso_call)> void launch_tiles(launcher &on, const iso_call &call)
+/* Only a tail that packs columns keeps a block from loading for long enough to need a prefetch. */
+template <producer PRODUCE> void launch_tiles(launcher &on, const iso_call &call)
 {
-    on.launch(KERNEL, tile_grid(result(call)), TILE_THREADS, 0, call);
+    const bool prefetches = call.out[ISO_COLUMNS].type && call.kind != ISO_OP_GATHER;
+    on.launch(produce_tiles<PRODUCE>, tile_grid(result(call)), TILE_THREADS, 0, call,
+              prefetches ? on.gpu.processors : 0);
+}
+
+void launch_swiglu_grad(launcher &on, const iso_call &call)
+{
+    on.launch(swiglu_grad, tile_grid(result(call)), TILE_THREADS, 0, call);
 }
 
 const registration kernels[] = {
-    kernel{GENERAL, is_kind<ISO_OP_EMIT>, launch_tiles<produce_tiles<copy>>},
-    kernel{GENERAL, is_kind<ISO_OP_GATHER>, launch_tiles<produce_tiles<gather>>},
-    kernel{GENERAL, is_kind<ISO_OP_MAP>, launch_tiles<produce_tiles<map>>},
-    kernel{GENERAL, is_kind<ISO_OP_SWIGLU>, launch_tiles<produce_tiles<swiglu>>},
-    kernel{GENERAL, is_kind<ISO_OP_SWIGLU_GRAD>, launch_tiles<swiglu_grad>},
-    kernel{GENERAL, is_kind<ISO_OP_LOG_PROB_GRAD>, launch_tiles<produce_tiles<log_prob_grad>>},
+    kernel{GENERAL, is_kind<ISO_OP_EMIT>, launch_tiles<copy>},
+    kernel{GENERAL, is_kind<ISO_OP_GATHER>, launch_tiles<gather>},
+    kernel{GENERAL, is_kind<ISO_OP_MAP>, launch_tiles<map>},
+    kernel{GENERAL, is_kind<ISO_OP_SWIGLU>, launch_tiles<swiglu>},
+    kernel{GENERAL, is_kind<ISO_OP_SWIGLU_GRAD>, launch_swiglu_grad},
+    kernel{GENERAL, is_kind<ISO_OP_LOG_PROB_GRAD>, launch_tiles<log_prob_grad>},
 };
 
 } // namespace

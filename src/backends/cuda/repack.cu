@@ -8,7 +8,7 @@ namespace iso
 namespace
 {
 
-__global__ void __launch_bounds__(STRIP_THREADS, 3)
+__global__ void __launch_bounds__(STRIP_THREADS, STRIP_BLOCKS)
     pack_weight(const __grid_constant__ iso_call call, strip rows)
 {
     const iso_view &pack = call.out[0];
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(STRIP_THREADS, 3)
 
 void launch_pack_weight(launcher &on, const iso_call &call)
 {
-    const strip rows(call.in[0]);
+    const strip rows(on.gpu, call.in[0]);
     on.launch(pack_weight, rows.grid(padded_rows(call.in[0])), STRIP_THREADS, rows.shared_bytes(), call,
               rows);
 }

@@ -8,7 +8,7 @@ namespace iso
 namespace
 {
 
-__global__ void __launch_bounds__(STRIP_THREADS, 3)
+__global__ void __launch_bounds__(STRIP_THREADS, STRIP_BLOCKS)
     rms_norm(const __grid_constant__ iso_call call, strip rows)
 {
     const iso_view &x = call.in[0], &pack = call.out[ISO_ROWS];
@@ -44,7 +44,7 @@ bool accepts_norm(const device &, const iso_call &call)
 
 void launch_norm(launcher &on, const iso_call &call)
 {
-    const strip rows(call.in[0]);
+    const strip rows(on.gpu, call.in[0]);
     on.launch(rms_norm, rows.grid(call.in[0].rows), STRIP_THREADS, rows.shared_bytes(), call, rows);
 }
 
@@ -88,7 +88,7 @@ struct meeting {
 };
 
 __global__ void __launch_bounds__(TILE_THREADS, 1)
-    rms_norm_grad(const __grid_constant__ iso_call call, meeting tiles, phase part)
+    rms_norm_grad(const __grid_constant__ iso_call call, meeting tiles, phase part, int ahead)
 {
     const iso_view &x = call.in[0];
     const unsigned number = tiles.take_tile();
@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 1)
     for (int h = 0; h < 2; h++) {
         inverse[h] = t.count(h) ? *iso_row(&call.in[2], t.row(h)) : 0;
         row_sums[h] = (float *)call.scratch + (size_t)t.row(h) * blocks;
-        t.prefetch(call.in[ISO_ADDEND], h);
     }
+    t.prefetch(call.in[ISO_ADDEND]);
 #pragma unroll
     for (int h = 0; h < 2; h++) {
 #pragma unroll
@@ -125,6 +125,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 1)
     const float of_column = sum_columns<4>(
         0, [&](int h, int i, float chain) { return fmaf(t.half[h].v[i], normed[h].v[i], chain); });
     t.store_columns(call.out[1], of_column);
+    t.ahead(x, ahead).prefetch(x);
+    t.ahead(x, ahead).prefetch(call.in[3]);
     tiles.wait(row_tile);
 #pragma unroll
     for (int h = 0; h < 2; h++) {
@@ -145,10 +147,11 @@ void launch_norm_grad(launcher &on, const iso_call &call)
     const dim3 grid = tile_grid(call.in[0]);
     unsigned *counters = (unsigned *)on.keep((1 + grid.y) * sizeof *counters);
     const meeting tiles = {counters, counters + 1};
+    const int ahead = on.gpu.processors / 2;
     if (2 * (int)grid.x <= on.gpu.processors)
-        return on.launch(rms_norm_grad, grid, TILE_THREADS, 0, call, tiles, phase::both);
+        return on.launch(rms_norm_grad, grid, TILE_THREADS, 0, call, tiles, phase::both, ahead);
     for (phase part : {phase::publish, phase::finish})
-        on.launch(rms_norm_grad, grid, TILE_THREADS, 0, call, tiles, part);
+        on.launch(rms_norm_grad, grid, TILE_THREADS, 0, call, tiles, part, ahead);
 }
 
 size_t norm_grad_scratch(const device &, const iso_call &call)

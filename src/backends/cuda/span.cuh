@@ -21,6 +21,13 @@ __device__ inline int quad_lane()
     return threadIdx.x % QUAD;
 }
 
+/* Asks the L2 cache for a line. A kernel whose blocks load, compute and store in turn keeps memory busy by
+ * asking for the inputs of a block that starts soon: one about half of the device's blocks ahead. */
+__device__ inline void prefetch_line(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* The value of the lane at `distance` in the quad. */
 __device__ inline float quad_partner(float x, int distance)
 {

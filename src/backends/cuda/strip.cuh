@@ -2,18 +2,22 @@
  * several turns, and is then read twice. */
 #pragma once
 
+#include "backends/cuda/kernel.cuh"
 #include "backends/cuda/span.cuh"
 
 namespace iso
 {
 
 enum { STRIP_THREADS = 256, STRIP_QUADS = STRIP_THREADS / QUAD };
+enum { STRIP_BLOCKS = 3 }; /* on one processor */
 
 struct strip {
     int blocks, quads, rows; /* blocks of a row; quads of a row; rows of a strip */
+    int ahead;               /* how many rows on it prefetches */
 
-    explicit strip(const iso_view &x)
-        : blocks(padded_cols(x) / ISO_BLOCK), quads(ISO_MIN(blocks, STRIP_QUADS)), rows(STRIP_QUADS / quads)
+    strip(const device &gpu, const iso_view &x)
+        : blocks(padded_cols(x) / ISO_BLOCK), quads(ISO_MIN(blocks, STRIP_QUADS)), rows(STRIP_QUADS / quads),
+          ahead(gpu.processors * STRIP_BLOCKS / 2 * rows)
     {
     }
 
@@ -52,6 +56,9 @@ struct strip {
             if (block >= 0 && quad_lane() == 0)
                 squares[block] = sum;
         }
+        const int col = quad % quads * ISO_BLOCK + quad_lane() * LANE_VALUES;
+        if (row + ahead < live && col < x.cols)
+            prefetch_line((char *)x.data + ((size_t)(row + ahead) * x.cols + col) * iso_value_bytes(x.type));
         __syncthreads();
         finish(squares);
         for (int first = 0; first < blocks; first += quads) {

@@ -82,12 +82,21 @@ template <int RUN = 4> struct tile {
             iso_row(&sums, first_row / ISO_BLOCK)[first_col + threadIdx.x] = sum;
     }
 
-    /* Asks the L2 cache for what read(x, h) will want, if `x` is present. */
-    __device__ void prefetch(const iso_view &x, int h) const
+    /* Of an f32 matrix, if it is present. */
+    __device__ void prefetch(const iso_view &x) const
     {
         const int first = quad_lane() * LANE_VALUES;
-        if (x.type && first < count(h))
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(iso_row(&x, row(h)) + first_col + first));
+#pragma unroll
+        for (int h = 0; h < 2; h++)
+            if (x.type && first < count(h))
+                prefetch_line(iso_row(&x, row(h)) + first_col + first);
+    }
+
+    /* The tile that comes `distance` blocks later in a tile_grid. */
+    __device__ tile ahead(const iso_view &shape, int distance) const
+    {
+        const int block = first_col / ISO_BLOCK + distance;
+        return tile(shape, first_row / ISO_BLOCK + block / gridDim.x, block % gridDim.x);
     }
 };
 
