@@ -78,7 +78,9 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time isobit alone")
-    parser.add_argument("--timeout", type=float, default=240, help="seconds that a check may take")
+    parser.add_argument(
+        "--timeout", type=float, default=240, help="seconds that a check or a compilation may take"
+    )
     parser.add_argument("--tiny", action="store_true", help="use a tiny model, to try out this script")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for that too")
     options = parser.parse_args()

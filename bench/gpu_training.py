@@ -57,5 +57,5 @@ def prepare(model: Path, batch_size: int, options: argparse.Namespace) -> Iterat
         command = [sys.executable, HERE / "torch_train.py", *probe.flags(work | {"bf16": True, "threads": 4})]
         yield partial(time_peer, work, "transformers, eager", Worker(command))
         compiled = Worker([*command, "--compile"])
-        compiled.ask(1)
+        compiled.ask(1, options.timeout)
         yield partial(time_peer, work, "transformers, compiled", compiled)

@@ -1,6 +1,9 @@
 #include "runtime/runtime.h"
 
 #include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,12 +15,30 @@
 
 enum { MAX_THREADS = 1024 };
 
+#define MODULE_NAME "libisobit-cuda.so"
+
+/* Beside the program or library that holds this code. The loader's $ORIGIN will not do: under a sanitizer or
+ * a profiler that wraps dlopen, it is that tool's folder. */
+static iso_status find_module(char *path, size_t size)
+{
+    Dl_info info;
+    struct link_map *self;
+    char file[PATH_MAX];
+    if (!dladdr1((void *)find_module, &info, (void **)&self, RTLD_DL_LINKMAP) ||
+        !realpath(*self->l_name ? self->l_name : "/proc/self/exe", file))
+        return iso_fail(ISO_DEVICE, "cannot locate " MODULE_NAME "; set ISOBIT_CUDA_MODULE to its path");
+    snprintf(path, size, "%s/" MODULE_NAME, dirname(file));
+    return ISO_OK;
+}
+
 /* The module stays loaded, since the CUDA runtime cannot be unloaded safely. */
 static iso_status open_cuda(int index, iso_backend **backend)
 {
-    /* The loader expands $ORIGIN to the folder of the program or library that holds this code. */
+    char beside[PATH_MAX + sizeof MODULE_NAME];
     const char *named = getenv("ISOBIT_CUDA_MODULE");
-    void *module = dlopen(named ? named : "$ORIGIN/libisobit-cuda.so", RTLD_NOW | RTLD_LOCAL);
+    if (!named)
+        ISO_TRY(find_module(beside, sizeof beside));
+    void *module = dlopen(named ? named : beside, RTLD_NOW | RTLD_LOCAL);
     iso_cuda_open_function *open = module ? (iso_cuda_open_function *)dlsym(module, "iso_cuda_open") : NULL;
     if (!open)
         return iso_fail(

@@ -76,12 +76,13 @@ const device &device_of(const iso_backend *backend)
     return static_cast<const cuda_backend *>(backend)->gpu;
 }
 
+/* Leaves room for what the driver takes at the first launch: code, graphs, and stacks for each processor. */
 size_t free_bytes(iso_backend *backend)
 {
-    enter(backend);
+    const size_t reserve = (256 + 3 * (size_t)enter(backend).gpu.processors) << 20;
     size_t available = 0, total = 0;
     cudaMemGetInfo(&available, &total);
-    return available;
+    return available - ISO_MIN(available, reserve);
 }
 
 iso_status allocate(iso_backend *backend, size_t bytes, void **memory)
@@ -135,13 +136,11 @@ iso_status download(iso_backend *backend, void *to, const void *from, size_t byt
 
 iso_status export_view(iso_backend *backend, const iso_view *from, const iso_view *to)
 {
-    const std::unique_ptr<char[]> bytes(new (std::nothrow) char[view_bytes(from)]);
-    if (!bytes)
-        return enter(backend).report(cudaErrorMemoryAllocation, "copying a pack to the host");
-    if (const iso_status failed = download(backend, bytes.get(), from->data, view_bytes(from)))
+    std::vector<char> bytes(view_bytes(from));
+    if (const iso_status failed = download(backend, bytes.data(), from->data, bytes.size()))
         return failed;
     iso_view copy = *from;
-    copy.data = bytes.get();
+    copy.data = bytes.data();
     const bool cache = copy.type == ISO_PACKED_CACHE;
     for (int row = 0; row < copy.rows; row++)
         for (int col = 0; col < copy.cols; col++) {
@@ -245,6 +244,16 @@ iso_status open_device(cuda_backend &self)
     return ISO_OK;
 }
 
+/* C++ containers throw when host memory runs out, and C callers cannot catch. */
+template <auto FUNCTION, typename... Arguments>
+iso_status caught(iso_backend *backend, Arguments... arguments)
+try {
+    return FUNCTION(backend, arguments...);
+} catch (const std::bad_alloc &) {
+    enter(backend).set_error("out of memory");
+    return ISO_NO_MEMORY;
+}
+
 void fill_interface(iso_backend &backend)
 {
     backend.pass_rows = 32768;
@@ -259,12 +268,12 @@ void fill_interface(iso_backend &backend)
         return find_kernel(device_of(self), *call) != nullptr;
     };
     backend.free_bytes = free_bytes;
-    backend.allocate = allocate;
+    backend.allocate = caught<allocate>;
     backend.release = release;
     backend.upload = upload;
     backend.download = download;
-    backend.export_view = export_view;
-    backend.compile = compile;
+    backend.export_view = caught<export_view>;
+    backend.compile = caught<compile>;
     backend.run = run;
     backend.destroy = [](iso_backend *self, iso_program *program) {
         enter(self);
