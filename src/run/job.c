@@ -222,15 +222,15 @@ iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
 
 static bool is_finite(const iso_stored_tensor *tensor)
 {
-    float values[1 << 14];
+    float values[1 << 15];
     int finite = 1;
     for (size_t first = 0; first < tensor->count; first += ISO_COUNT(values)) {
         const size_t count = ISO_MIN(ISO_COUNT(values), tensor->count - first);
         iso_stored_read(tensor, first, count, values);
         for (size_t i = 0; i < count; i++)
             finite &= fabsf(values[i]) <= FLT_MAX;
+        iso_stored_release(tensor, first, count);
     }
-    iso_stored_release(tensor, 0, tensor->count);
     return finite;
 }
 
