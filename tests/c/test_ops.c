@@ -12,11 +12,14 @@
 typedef struct {
     const char *name;
     iso_runtime_options options;
+    const char *mask; /* such a back end differs only in its exact products */
 } backend;
 
 static const backend backends[] = {
     {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1, .dispatch = ISO_DISPATCH_COMPARE}},
     {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3, .dispatch = ISO_DISPATCH_COMPARE}},
+    {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2, .dispatch = ISO_DISPATCH_COMPARE}, "winograd"},
+    {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2, .dispatch = ISO_DISPATCH_COMPARE}, "vnni"},
     {"cuda", {.device = ISO_DEVICE_CUDA, .dispatch = ISO_DISPATCH_COMPARE}},
 };
 
@@ -302,6 +305,7 @@ static void run_variant(void **state)
 {
     const variant *v = *state;
     iso_runtime *runtime;
+    setenv("ISOBIT_CPU_MASK", v->backend->mask ? v->backend->mask : "", 1);
     if (iso_runtime_open(&v->backend->options, &runtime)) {
         if (getenv("ISOBIT_TEST_BACKEND"))
             fail_msg("%s", iso_error_message());
@@ -324,6 +328,8 @@ int main(int argc, char **argv)
         *v = (variant){"", &cases[i / 2 % ISO_COUNT(cases)], &backends[i / 2 / ISO_COUNT(cases)],
                        i % 2 ? ISO_MATH_F32 : ISO_MATH_X16};
         snprintf(v->name, sizeof v->name, "%s/%s/%s", v->backend->name, i % 2 ? "f32" : "x16", v->c->name);
+        if (v->backend->mask && (v->math == ISO_MATH_F32 || strstr(v->name, "infer")))
+            continue;
         if ((!only || !strcmp(only, v->backend->name)) && (argc < 2 || strstr(v->name, argv[1])))
             tests[count++] = (struct CMUnitTest){v->name, run_variant, scratch_setup, scratch_teardown, v};
     }
