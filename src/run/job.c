@@ -229,7 +229,7 @@ static bool is_finite(const iso_stored_tensor *tensor)
         iso_stored_read(tensor, first, count, values);
         for (size_t i = 0; i < count; i++)
             finite &= fabsf(values[i]) <= FLT_MAX;
-        iso_stored_release(tensor, first, count);
+        iso_stored_release(tensor, 0, first + count); /* a fault may map earlier pages again */
     }
     return finite;
 }
