@@ -13,33 +13,36 @@ namespace iso
  * row r lies at place p ^ (r % 8). */
 enum { BOX_ROW_BYTES = 128 };
 
-/* Of fp16 or f32, in up to three dimensions. */
-inline CUtensorMap encode_map(launcher &on, bool halves, void *data, int rank, const cuuint64_t *size,
-                              const cuuint64_t *strides, const cuuint32_t *box,
-                              CUtensorMapL2promotion promotion)
+extern int iso_tune[4];
+/* Past a matrix's edges, loads give zeros and stores are dropped. */
+inline CUtensorMap encode_map(launcher &on, CUtensorMapDataType type, void *data, std::vector<cuuint64_t> size,
+                              std::vector<cuuint64_t> strides, std::vector<cuuint32_t> box)
 {
     const cuuint32_t steps[] = {1, 1, 1};
     CUtensorMap map = {};
-    void *encode = nullptr;
-    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
-    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
-                       &map, halves ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, rank,
-                       data, size, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                       CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+    decltype(&cuTensorMapEncodeTiled) encode = nullptr;
+    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode, 12000, cudaEnableDefault));
+    if (!encode || encode(&map, type, size.size(), data, size.data(), strides.data(), box.data(), steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                          iso_tune[0] & 16 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
         on.check(cudaErrorInvalidValue);
     return map;
 }
 
-/* Of a pack or an f32 matrix, whose rows must be a multiple of 16 bytes apart. Past its edges, loads give
- * zeros and stores are dropped. */
-inline CUtensorMap box_map(launcher &on, const iso_view &v, int box_rows)
+/* One copy moves `boxes` that lie side by side in the pack, and one after the other in shared memory. */
+inline CUtensorMap pack_map(launcher &on, const iso_view &v, unsigned box_rows, unsigned boxes = 1)
 {
-    const bool packed = iso_is_packed(v.type);
-    const size_t value_bytes = iso_value_bytes(v.type);
-    const int stride = packed ? pack_stride(v) : v.cols, rows = packed ? padded_rows(v) : v.rows;
-    const cuuint64_t size[] = {(cuuint64_t)stride, (cuuint64_t)rows}, row_bytes[] = {stride * value_bytes};
-    const cuuint32_t box[] = {(cuuint32_t)(BOX_ROW_BYTES / value_bytes), (cuuint32_t)box_rows};
-    return encode_map(on, packed, v.data, 2, size, row_bytes, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+    const cuuint64_t stride = pack_stride(v), rows = padded_rows(v);
+    return encode_map(on, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, v.data, {STRIDE_STEP, rows, stride / STRIDE_STEP},
+                      {stride * sizeof(__half), BOX_ROW_BYTES}, {STRIDE_STEP, box_rows, boxes});
+}
+
+/* The number of columns is a multiple of 4. */
+inline CUtensorMap f32_map(launcher &on, const iso_view &v, unsigned box_rows)
+{
+    const cuuint64_t rows = v.rows, cols = v.cols;
+    return encode_map(on, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, v.data, {cols, rows}, {cols * sizeof(float)},
+                      {BOX_ROW_BYTES / sizeof(float), box_rows});
 }
 
 struct mbarrier {
@@ -109,7 +112,7 @@ __device__ inline void prefetch_map(const CUtensorMap &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void load_box(void *to, const CUtensorMap &map, int row, int col, mbarrier &done)
+__device__ inline void load_f32(void *to, const CUtensorMap &map, int row, int col, mbarrier &done)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
@@ -117,12 +120,20 @@ __device__ inline void load_box(void *to, const CUtensorMap &map, int row, int c
                  : "memory");
 }
 
-/* To the same place, and the same barrier, in both blocks of a cluster. */
-__device__ inline void load_box_for_pair(void *to, const CUtensorMap &map, int row, int col, mbarrier &done)
+__device__ inline void load_pack(void *to, const CUtensorMap &map, int row, unsigned col, mbarrier &done)
 {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(col), "r"(row), "r"(done.address()), "h"((uint16_t)3)
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {0, %2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(row), "r"(col / STRIDE_STEP), "r"(done.address())
+                 : "memory");
+}
+
+/* To the same place, and the same barrier, in both blocks of a cluster. */
+__device__ inline void load_pack_for_pair(void *to, const CUtensorMap &map, int row, unsigned col, mbarrier &done)
+{
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(row), "r"(col / STRIDE_STEP), "r"(done.address()), "h"((uint16_t)3)
                  : "memory");
 }
 
@@ -137,10 +148,15 @@ __device__ inline void load_bytes(void *to, const void *from, uint32_t bytes, mb
 }
 
 /* Into the L2 cache. */
-__device__ inline void prefetch_box(const CUtensorMap &map, int row, int col)
+__device__ inline void prefetch_f32(const CUtensorMap &map, int row, int col)
 {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col),
                  "r"(row));
+}
+
+__device__ inline void prefetch_pack(const CUtensorMap &map, int row, unsigned col)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row), "r"(col / STRIDE_STEP));
 }
 
 /* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */
@@ -149,18 +165,29 @@ __device__ inline void publish_shared()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ inline void store_box(const CUtensorMap &map, int row, int col, const void *from)
+__device__ inline void store_f32(const CUtensorMap &map, int row, int col, const void *from)
 {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                 "cp.async.bulk.commit_group;" ::"l"(&map),
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
                  "r"(col), "r"(row), "r"(shared_address(from))
                  : "memory");
 }
 
-/* Until all but the latest `PENDING` of this thread's stores have left shared memory. */
-template <int PENDING> __device__ inline void wait_for_stores()
+__device__ inline void store_pack(const CUtensorMap &map, int row, unsigned col, const void *from)
 {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {0, %1, %2}], [%3];" ::"l"(&map),
+                 "r"(row), "r"(col / STRIDE_STEP), "r"(shared_address(from))
+                 : "memory");
+}
+
+__device__ inline void commit_stores()
+{
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/* Until the stores that this thread committed have left shared memory. */
+__device__ inline void wait_for_stores()
+{
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 } // namespace iso

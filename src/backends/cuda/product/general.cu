@@ -223,8 +223,10 @@ __device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, 
         }
         for (; k < stop; k += Multiplier::STEP)
             multiplier.multiply(part);
-        if (exact)
-            join<KIND>(sum, part, a_scales, column_scales(b, block) + at.col);
+#pragma unroll
+        for (int j = 0; j < WIDE; j++)
+            if (exact)
+                join<KIND>(sum, part, j, a_scales, *(const float2 *)(column_scales(b, block) + at.col + 8 * j));
     }
     if (!exact)
         memcpy(sum, part, sizeof part);
@@ -241,23 +243,31 @@ __global__ __launch_bounds__(THREADS, 1) void general_product(const __grid_const
     const int2 tile = tile_in_bands(blockIdx.x, tiles_down, tiles_across, BAND);
     const int top = tile.y * TILE, left = tile.x * TILE;
     const place at = place_in_warp(top + warp_top(), left + warp_left(), rows, size.cols);
-    results sum[1];
     if constexpr (KIND == ISO_OP_PRODUCT_DW) {
         slices &found = *(slices *)shared; /* the tiles take all that sm_75 has */
         find_slices(call, gridDim.y, found);
-        if (blockIdx.y < found.count)
-            sum_slice<false>(call, found[blockIdx.y], sum, 1, at, [&](int first, int end) {
-                join_blocks<KIND, Multiplier>(call, sum[0], top, left, first * ISO_BLOCK,
-                                              min(end * ISO_BLOCK, iso_live(&call.in[0])));
-            });
+        if (blockIdx.y >= found.count)
+            return;
+        chains<1, TALL, WIDE> chain;
+        chain.at = at, chain.count = 1;
+        chain.for_each_group<false>(call, found[blockIdx.y], [&](const group &g) {
+            join_blocks<KIND, Multiplier>(call, chain.sum[0], top, left, g.first * ISO_BLOCK,
+                                          min(g.end * ISO_BLOCK, iso_live(&call.in[0])));
+            chain.end_group<false>(call, blockIdx.y, g);
+        });
     } else {
-        clear(sum[0]);
-        join_blocks<KIND, Multiplier>(call, sum[0], top, left, 0, size.depth);
-        finish<KIND, false>(sum[0], at, call);
+        results sum = {};
+        join_blocks<KIND, Multiplier>(call, sum, top, left, 0, size.depth);
+        finish<KIND>(sum, at, call);
+        if (call.in[ISO_ADDEND].type) {
+            results addend;
+            load<false>(addend, at, call.in[ISO_ADDEND].data);
+            add(sum, addend);
+        }
         if (size.cols % 2)
-            store<false>(sum[0], at, call.out[0].data);
+            store<false>(sum, at, call.out[0].data);
         else
-            store<true>(sum[0], at, call.out[0].data);
+            store<true>(sum, at, call.out[0].data);
     }
 }
 

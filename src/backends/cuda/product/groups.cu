@@ -1,41 +1,35 @@
 #include "backends/cuda/product/groups.cuh"
 
+#include "backends/cuda/span.cuh"
+
 namespace iso
 {
 namespace
 {
 
-enum { THREADS = 256, VALUES = 4, USUAL_GROUP_ROWS = 2048 };
+enum { THREADS = 256, USUAL_GROUP_ROWS = 2048 };
 
-__global__ __launch_bounds__(THREADS) void add_slices_kernel(const __grid_constant__ iso_call call)
+template <int RUN> __global__ __launch_bounds__(THREADS) void add_slices_kernel(const __grid_constant__ iso_call call)
 {
+    using run = vector<float, RUN>;
     const int count = *(const int *)call.scratch;
-    if (count == 1)
+    const size_t at = (size_t)blockIdx.x * THREADS + threadIdx.x;
+    if (count == 1 || at * RUN >= (size_t)call.out[0].rows * call.out[0].cols)
         return;
     const bool suspends = call.in[0].axis->flags & ISO_SUSPENDS;
-    const size_t values = (size_t)call.out[0].rows * call.out[0].cols;
-    const size_t first = (size_t)blockIdx.x * THREADS * VALUES + threadIdx.x;
-    float *total = (float *)call.out[0].data, terms[VALUES][MOST_SLICES];
+    run *total = (run *)call.out[0].data + at, sum = *total, chains[MOST_SLICES];
+    /* Reading the last chain again needs no branch, so that all loads are under way at once. */
 #pragma unroll
-    for (int slice = 0; slice < MOST_SLICES; slice++)
+    for (int slice = 1; slice < MOST_SLICES; slice++)
+        chains[slice] = ((const run *)slice_chain(call, min(slice, count - 1)))[at];
 #pragma unroll
-        for (int n = 0; n < VALUES; n++)
-            if (slice < count && first + n * THREADS < values)
-                terms[n][slice] = (slice ? slice_chain(call, slice) : total)[first + n * THREADS];
+    for (int slice = 1; slice < MOST_SLICES; slice++)
 #pragma unroll
-    for (int n = 0; n < VALUES; n++) {
-        const size_t at = first + n * THREADS;
-        if (at >= values)
-            return;
-        float sum = terms[n][0];
-#pragma unroll
-        for (int slice = 1; slice < MOST_SLICES; slice++)
-            if (slice < count - suspends)
-                sum += terms[n][slice];
-            else if (slice < count)
-                ((float *)call.out[1].data)[at] = terms[n][slice];
-        total[at] = sum;
-    }
+        for (int n = 0; n < RUN; n++)
+            sum.at[n] += slice < count - suspends ? chains[slice].at[n] : -0.0f;
+    *total = sum;
+    if (suspends)
+        ((run *)call.out[1].data)[at] = chains[MOST_SLICES - 1];
 }
 
 } // namespace
@@ -53,8 +47,9 @@ int likely_groups(const iso_call &call)
 void add_slices(launcher &on, const iso_call &call, int most)
 {
     const size_t values = (size_t)call.out[0].rows * call.out[0].cols;
+    const int run = values % 4 ? 1 : 4;
     if (most > 1)
-        on.launch(add_slices_kernel, ISO_CEIL_DIV(values, THREADS * VALUES), THREADS, 0, call);
+        on.launch(run == 4 ? add_slices_kernel<4> : add_slices_kernel<1>, ISO_CEIL_DIV(values, THREADS * run), THREADS, 0, call);
 }
 
 } // namespace iso

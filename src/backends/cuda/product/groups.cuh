@@ -29,11 +29,11 @@ struct slices {
 /* Scratch holds the count, and then a chain for each slice but the first. */
 ISO_INLINE size_t slice_offset(const iso_call &call, int slice)
 {
-    constexpr int LINE = 32;
-    return LINE + (slice - 1) * ISO_ROUND_UP((size_t)call.out[0].rows * call.out[0].cols, LINE);
+    constexpr int COUNT_VALUES = 32;
+    return COUNT_VALUES + (slice - 1) * (size_t)padded_rows(call.out[0]) * call.out[0].cols;
 }
 
-__device__ inline float *slice_chain(const iso_call &call, int slice)
+ISO_INLINE float *slice_chain(const iso_call &call, int slice)
 {
     return (float *)call.scratch + slice_offset(call, slice);
 }
@@ -84,46 +84,71 @@ __device__ inline int group_end(const iso_axis *axis, int tile, int end)
     return end;
 }
 
-/* Sums one slice into `patches` that lie side by side. `join_tiles(first, end)` continues their
- * chains over those tiles. */
-template <bool EVEN, int PATCHES, int TALL, int WIDE, typename Join>
-__device__ __forceinline__ void sum_slice(const iso_call &call, const slice mine,
-                                          float (&chain)[PATCHES][TALL][WIDE][4], int patches,
-                                          const place &at, Join join_tiles)
-{
-    const iso_axis *axis = call.in[0].axis;
-    const auto place_of = [&](int p) {
-        return place{at.row, at.col + p * 8 * WIDE, p < patches ? at.rows : 0, at.cols};
-    };
-    const uint32_t flags = axis->flags;
-    int tile = mine.first;
-    do {
-        const int end = group_end(axis, tile, mine.end);
-#pragma unroll
-        for (int p = 0; p < PATCHES; p++)
-            if (tile == 0 && flags & ISO_RESUMES)
-                load<EVEN>(chain[p], place_of(p), call.out[1].data);
-            else
-                clear(chain[p]);
-        join_tiles(tile, end);
-        const bool suspends = flags & ISO_SUSPENDS && mine.last && end == mine.end;
-        if (end == 0 && !suspends)
+/* The tiles of a group that lie in this call, and what becomes of their chain. */
+struct group {
+    int first, end;
+    bool suspends;   /* it is stored for the next call */
+    bool totals;     /* it is added to the total; with neither, it goes to scratch */
+    bool adds;       /* the total holds earlier groups */
+    bool ends_total; /* no later group of this slice is added */
+};
+
+/* A result as patches that lie side by side, of which only the first `count` are wanted. */
+template <int PATCHES, int TALL, int WIDE> struct chains {
+    patch<TALL, WIDE> sum[PATCHES];
+    place at;
+    int count;
+
+    __device__ place place_of(int p) const
+    {
+        return {at.row, at.col + p * 8 * WIDE, p < count ? at.rows : 0, at.cols};
+    }
+
+    /* Calls `make(group)`, which joins its tiles and ends it, for each group of a slice. */
+    template <bool EVEN, typename Make>
+    __device__ __forceinline__ void for_each_group(const iso_call &call, const slice mine, Make make)
+    {
+        const iso_axis *axis = call.in[0].axis;
+        const uint32_t flags = axis->flags;
+        const bool suspends_last = flags & ISO_SUSPENDS && mine.last && !mine.number;
+        if (mine.end == 0 && !suspends_last)
             return;
-        void *to = mine.number ? slice_chain(call, mine.number) : call.out[suspends].data;
+        int tile = mine.first;
+        do {
+            group g = {tile, group_end(axis, tile, mine.end)};
+            g.suspends = suspends_last && g.end == mine.end;
+            g.totals = !mine.number && !g.suspends;
+            g.adds = g.totals && (tile || flags & ISO_ADDS);
+            g.ends_total = g.end == mine.end ||
+                           (suspends_last && axis->tiles[g.end].group == axis->tiles[mine.end - 1].group);
+#pragma unroll
+            for (int p = 0; p < PATCHES; p++)
+                if (tile == 0 && flags & ISO_RESUMES)
+                    load<EVEN>(sum[p], place_of(p), call.out[1].data);
+                else
+                    clear(sum[p]);
+            make(g);
+            tile = g.end;
+        } while (tile < mine.end);
+    }
+
+    /* Ends a group with plain loads and stores. */
+    template <bool EVEN> __device__ __forceinline__ void end_group(const iso_call &call, int slice, const group &g)
+    {
+        void *to = slice ? slice_chain(call, slice) : call.out[g.suspends].data;
 #pragma unroll
         for (int p = 0; p < PATCHES; p++) {
-            if (!mine.number && !suspends) {
+            if (g.totals) {
                 patch<TALL, WIDE> total;
-                if (tile || flags & ISO_ADDS)
+                if (g.adds)
                     load<EVEN>(total, place_of(p), to);
                 else
                     clear(total);
-                add(chain[p], total);
+                add(sum[p], total);
             }
-            store<EVEN>(chain[p], place_of(p), to);
+            store<EVEN>(sum[p], place_of(p), to);
         }
-        tile = end;
-    } while (tile < mine.end);
-}
+    }
+};
 
 } // namespace iso

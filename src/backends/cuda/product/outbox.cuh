@@ -3,13 +3,14 @@
 #pragma once
 
 #include "backends/cuda/product/patch.cuh"
+#include "backends/cuda/roots.cuh"
 #include "backends/cuda/span.cuh"
 #include "backends/cuda/tma.cuh"
 
 namespace iso
 {
 
-enum { WARP_ROWS = 16 };
+enum { WARP_ROWS = 16, F32_BOX_COLS = BOX_ROW_BYTES / sizeof(float) };
 
 struct alignas(1024) warp_box {
     uint4 pieces[WARP_ROWS][8];
@@ -40,24 +41,28 @@ __device__ __forceinline__ void clear_outside(block_patch &v, const place &at)
         });
 }
 
-/* Stores the scales of a block's rows, and returns the inverses of this thread's two. */
-__device__ __forceinline__ float2 store_row_scales(const iso_view &pack, const block_patch &v, int top,
-                                                   int left)
-{
-    float squares[2];
+/* Of a thread's two rows in a block. */
+struct row_scale_pair {
+    float scale[2], inverse[2];
+
+    __device__ __forceinline__ row_scale_pair(const block_patch &v)
+    {
 #pragma unroll
-    for (int h = 0; h < 2; h++)
-        squares[h] = span<2>::sum(ISO_ROW_FLOOR, [&](int i, float chain) {
-            const float x = v[0][i / 2][2 * h + i % 2];
-            return fmaf(x, x, chain);
-        });
-    /* Each lane of a quad takes the square root and divides for only one of the rows. */
-    const int h = threadIdx.x % 2;
-    const float scale = iso_norm_scale(h ? squares[1] : squares[0]), mine = 1 / scale;
-    row_scales(pack, left / ISO_BLOCK)[top + threadIdx.x % 32 / 4 + 8 * h] = scale;
-    const float other = __shfl_xor_sync(~0u, mine, 1);
-    return h ? float2{other, mine} : float2{mine, other};
-}
+        for (int h = 0; h < 2; h++) {
+            scale[h] = norm_scale(span<2>::sum(ISO_ROW_FLOOR, [&](int i, float chain) {
+                const float x = v[0][i / 2][2 * h + i % 2];
+                return fmaf(x, x, chain);
+            }));
+            inverse[h] = reciprocal(scale[h]);
+        }
+    }
+
+    __device__ void store(const iso_view &pack, int top, int left) const
+    {
+        const int h = threadIdx.x % 2;
+        row_scales(pack, left / ISO_BLOCK)[top + threadIdx.x % 32 / 4 + 8 * h] = h ? scale[1] : scale[0];
+    }
+};
 
 /* 64 columns of a pack, in the order of a patch. */
 struct integer_box {
@@ -69,78 +74,142 @@ struct integer_box {
                                 __floats2half2_rn(integer(2), integer(3))};
         memcpy(pairs[j], both, sizeof both);
     }
-};
 
-template <int BOXES> struct outbox {
-    warp_box *const boxes;
-
-    template <int WIDE>
-    __device__ __forceinline__ void send_floats(const CUtensorMap &map, const patch<1, WIDE> &v, int top,
-                                                int left, int cols)
+    __device__ __forceinline__ void write(warp_box &to) const
     {
-        const int row = threadIdx.x % 32 / 4, lane = quad_lane();
-#pragma unroll
-        for (int first = 0; first < WIDE; first += 4) {
-            if (left + 8 * first >= cols)
-                break;
-            warp_box &to = open();
-#pragma unroll
-            for (int n = 0; n < 8; n++) {
-                const float *pair = &v[0][first + n / 2][n % 2 * 2];
-                ((float2 *)to.piece(row + n % 2 * 8, n / 2 * 2 + lane / 2))[lane % 2] = {pair[0], pair[1]};
-            }
-            send(to, map, top, left + 8 * first);
-        }
-    }
-
-    __device__ __forceinline__ void send_integers(const CUtensorMap &map, const integer_box &v, int top,
-                                                  int left)
-    {
-        warp_box &to = open();
 #pragma unroll
         for (int n = 0; n < 4; n++)
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                              shared_address(to.matrix_row(n))),
-                         "r"(v.pairs[2 * n][0]), "r"(v.pairs[2 * n][1]), "r"(v.pairs[2 * n + 1][0]),
-                         "r"(v.pairs[2 * n + 1][1])
+                         "r"(pairs[2 * n][0]), "r"(pairs[2 * n][1]), "r"(pairs[2 * n + 1][0]),
+                         "r"(pairs[2 * n + 1][1])
                          : "memory");
-        send(to, map, top, left);
     }
+};
 
-    /* Rounds to nearest. */
-    __device__ __forceinline__ void send_row_pack(const CUtensorMap &map, const iso_view &pack,
-                                                  const block_patch &v, int top, int left)
+/* Neighbouring rows of a box would meet in the same banks, so lanes of odd rows go through its columns in
+ * another order. This puts a patch into that order, or back. */
+template <int WIDE> __device__ __forceinline__ void toggle_order(patch<1, WIDE> &v)
+{
+    const bool odd = threadIdx.x & 4;
+#pragma unroll
+    for (int n = 0; n < 2 * WIDE; n++) {
+        float &a = v[0][n / 8 * 4 + n / 4 % 2][n % 4], &b = v[0][n / 8 * 4 + n / 4 % 2 + 2][n % 4];
+        const float first = odd ? b : a;
+        b = odd ? a : b, a = first;
+    }
+}
+
+template <int BOXES> struct outbox {
+    warp_box (&boxes)[BOXES];
+    mbarrier &fetched;
+    uint32_t parity = 0;
+
+    /* `write` fills boxes, and then one lane's `store` sends them. Batches are as large as can be, since the
+     * fence between the two waits for earlier stores. */
+    template <typename Write, typename Store> __device__ __forceinline__ void send(Write write, Store store)
     {
-        const float2 inverse = store_row_scales(pack, v, top, left);
-#pragma unroll
-        for (int first = 0; first < ISO_BLOCK / 8; first += 8) {
-            integer_box integers;
-#pragma unroll
-            for (int j = 0; j < 8; j++)
-                integers.set(
-                    j, [&](int i) { return iso_round(v[0][first + j][i], i < 2 ? inverse.x : inverse.y); });
-            send_integers(map, integers, top, left + 8 * first);
+        open();
+        write();
+        publish_shared();
+        __syncwarp();
+        if (elected()) {
+            store();
+            commit_stores();
         }
     }
 
-    int next = 0;
-
-  private:
-    __device__ warp_box &open()
+    __device__ void open()
     {
-        wait_for_stores<BOXES - 1>();
+        wait_for_stores();
         __syncwarp();
-        warp_box &box = boxes[next];
-        next = next + 1 < BOXES ? next + 1 : 0;
-        return box;
     }
 
-    static __device__ void send(const warp_box &box, const CUtensorMap &map, int top, int left)
+    /* Boxes `first` to `end` of a patch in toggled order. */
+    template <int WIDE> __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
     {
-        publish_shared();
-        __syncwarp();
-        if (elected())
-            store_box(map, top, left, &box);
+        for_each_float2(v, first, end, [](float *pair, float2 &slot) { slot = {pair[0], pair[1]}; });
+    }
+
+    template <int WIDE> __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
+    {
+        for_each_float2(v, first, end, [](float *pair, const float2 term) { pair[0] += term.x, pair[1] += term.y; });
+    }
+
+    /* The short batch goes first, so that a full one is left to drain during the next tile. */
+    template <int WIDE>
+    __device__ __forceinline__ void send_floats(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left)
+    {
+#pragma unroll
+        for (int end = (WIDE / 4 - 1) % BOXES + 1; end <= WIDE / 4; end += BOXES) {
+            const int first = max(end - BOXES, 0);
+            send([&] { write_floats(v, first, end); },
+                 [&] {
+#pragma unroll
+                     for (int n = first; n < end; n++)
+                         store_f32(map, top, left + n * F32_BOX_COLS, &boxes[n - first]);
+                 });
+        }
+    }
+
+    /* Starts to load `count` boxes. Those for which there is no room go to the L2 cache. */
+    __device__ __forceinline__ void fetch_floats(const CUtensorMap &map, int top, int left, int count)
+    {
+        open();
+        if (!elected())
+            return;
+        fetched.arrive_expecting(min(count, BOXES) * sizeof(warp_box));
+        for (int n = 0; n < count; n++)
+            if (n < BOXES)
+                load_f32(&boxes[n], map, top, left + n * F32_BOX_COLS, fetched);
+            else
+                prefetch_f32(map, top, left + n * F32_BOX_COLS);
+    }
+
+    __device__ void wait_for_fetch()
+    {
+        fetched.wait(parity);
+        parity ^= 1;
+    }
+
+    /* Adds a part of a matrix to a patch in toggled order. The first boxes may have been `requested`. */
+    template <int WIDE>
+    __device__ __forceinline__ void add_matrix(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left, bool requested)
+    {
+#pragma unroll
+        for (int first = 0; first < WIDE / 4; first += BOXES) {
+            const int end = min(first + BOXES, WIDE / 4);
+            if (first || !requested)
+                fetch_floats(map, top, left + first * F32_BOX_COLS, end - first);
+            wait_for_fetch();
+            add_floats(v, first, end);
+        }
+    }
+
+    /* Rounds to nearest. The map moves two boxes at once. */
+    __device__ __forceinline__ void send_row_pack(const CUtensorMap &map, const iso_view &pack,
+                                                  const block_patch &v, int top, int left)
+    {
+        const row_scale_pair scales(v);
+        integer_box integers[2];
+#pragma unroll
+        for (int j = 0; j < ISO_BLOCK / 8; j++)
+            integers[j / 8].set(j % 8, [&](int i) { return iso_round(v[0][j][i], scales.inverse[i / 2]); });
+        send([&] { integers[0].write(boxes[0]), integers[1].write(boxes[1]); },
+             [&] { store_pack(map, top, left, boxes); });
+        scales.store(pack, top, left);
+    }
+
+  private:
+    template <int WIDE, typename Visit>
+    __device__ __forceinline__ void for_each_float2(patch<1, WIDE> &v, int first, int end, Visit visit)
+    {
+        const int row = threadIdx.x % 32 / 4, lane = quad_lane();
+#pragma unroll
+        for (int n = 8 * first; n < 8 * end; n++) {
+            const int j = n / 2, piece = (j % 4 ^ row % 2 * 2) * 2 + lane / 2;
+            visit(&v[0][j][n % 2 * 2], ((float2 *)boxes[j / 4 - first].piece(row + n % 2 * 8, piece))[lane % 2]);
+        }
     }
 };
 

@@ -73,19 +73,15 @@ template <int TALL, int WIDE> __device__ __forceinline__ void clear(patch<TALL, 
     for_each_pair(v, [](float &x, float &y, int, int) { x = y = 0; });
 }
 
-/* Joins one block. `b_scales` starts at this thread's first column, and only dW reads it. */
+/* Joins one block, in columns v[...][j]. Only dW has scales for those. */
 template <iso_op_kind KIND, int TALL, int WIDE>
-__device__ __forceinline__ void join(float (&sum)[TALL][WIDE][4], const float (&part)[TALL][WIDE][4],
-                                     const float (&a_scales)[2 * TALL], const float *b_scales)
+__device__ __forceinline__ void join(float (&sum)[TALL][WIDE][4], const float (&part)[TALL][WIDE][4], int j,
+                                     const float (&a_scales)[2 * TALL], const float2 &b)
 {
 #pragma unroll
-    for (int j = 0; j < WIDE; j++) {
-        const float2 b = KIND == ISO_OP_PRODUCT_DW ? *(const float2 *)(b_scales + 8 * j) : float2{};
-#pragma unroll
-        for (int n = 0; n < 4 * TALL; n++) {
-            const float a = a_scales[n / 2], scale = KIND == ISO_OP_PRODUCT_DW ? a * (n % 2 ? b.y : b.x) : a;
-            sum[n / 4][j][n % 4] = fmaf(part[n / 4][j][n % 4], scale, sum[n / 4][j][n % 4]);
-        }
+    for (int n = 0; n < 4 * TALL; n++) {
+        const float a = a_scales[n / 2], scale = KIND == ISO_OP_PRODUCT_DW ? a * (n % 2 ? b.y : b.x) : a;
+        sum[n / 4][j][n % 4] = fmaf(part[n / 4][j][n % 4], scale, sum[n / 4][j][n % 4]);
     }
 }
 
@@ -168,19 +164,14 @@ __device__ __forceinline__ void add_bias(patch<TALL, WIDE> &v, const place &at, 
     });
 }
 
-/* All that follows the join in a product with a weight, short of packing and storing. */
-template <iso_op_kind KIND, bool EVEN, int TALL, int WIDE>
+/* All that follows the join in a product with a weight, short of the tail. */
+template <iso_op_kind KIND, int TALL, int WIDE>
 __device__ __forceinline__ void finish(patch<TALL, WIDE> &v, const place &at, const iso_call &call)
 {
     if (iso_is_packed(call.in[1].type))
         scale_by_weight(v, at, call.in[1]);
     if (KIND == ISO_OP_PRODUCT && call.in[2].type)
         add_bias(v, at, call.in[2]);
-    if (call.in[ISO_ADDEND].type) {
-        patch<TALL, WIDE> addend;
-        load<EVEN>(addend, at, call.in[ISO_ADDEND].data);
-        add(v, addend);
-    }
 }
 
 } // namespace iso

@@ -4,24 +4,29 @@
  * A block's exact sums need registers beside the running ones, so a tile of 256 columns takes two waves. */
 #pragma once
 
+#include "backends/cuda/product/outbox.cuh"
 #include "backends/cuda/product/schedule.cuh"
 #include "backends/cuda/product/wgmma.cuh"
 
+#ifndef VARIANT
+#define VARIANT 0
+#endif
 namespace iso
 {
 
-enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS = 128, ADDEND_BOX_COLS = 32 };
+enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS = 128, PREPARE_STEPS = 8 };
 
 /* Named barriers. */
 enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS };
 
+extern uint32_t *iso_trace;
 struct product_job {
-    CUtensorMap a, b, half_b;
-    CUtensorMap addend; /* only prefetched */
+    CUtensorMap a, b;
     CUtensorMap tail[3];
     iso_call call;
     int most_slices;
-    int tune;
+    int tune, stagger;
+    uint32_t *trace;
 };
 
 template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pipeline {
@@ -33,8 +38,9 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     /* The waves of a gated product are a block of the gate and the same block of `up`. */
     static constexpr bool GATED = KIND == ISO_OP_PRODUCT_SWIGLU;
     /* dW reads its scales after it has given their stage back, so they outlive it by a block. */
-    static constexpr int SLOTS = DW ? 4 : STAGES;
-    static_assert(!DW || STAGES + 2 <= 2 * SLOTS);
+    static constexpr int SLOTS = DW ? (STAGES + 3) / 2 : STAGES;
+
+    static constexpr int EARLY = 8, FREED = WIDE == 16 ? 2 : 4;
 
     using sums = patch<1, WIDE>[WAVES];
 
@@ -45,7 +51,11 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     struct alignas(16) state {
         float scales[SLOTS][ISO_BLOCK + (DW ? WAVES * WAVE_COLS : 0)];
         mbarrier full[STAGES], empty[STAGES];
+        mbarrier fetched[PRODUCT_WARPS]; /* for whatever a warp loads itself */
         slices found;
+#ifdef TRACE
+        uint32_t trace[2][64];
+#endif
     };
 
     static constexpr __host__ __device__ tiling tiles()
@@ -67,7 +77,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         : job(job), stages(stages), shared(shared)
     {
         if (threadIdx.x == 0)
-            prefetch_map(job.a), prefetch_map(job.b), prefetch_map(job.half_b);
+            prefetch_map(job.a), prefetch_map(job.b);
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
         rows = DW ? a.cols : iso_live(&a);
         cols = B_DOWN ? b.cols : GATED ? b.rows / 2 : b.rows;
@@ -81,9 +91,17 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             shared.full[threadIdx.x].init(1);
             shared.empty[threadIdx.x].init(PRODUCT_WARPS * plan.pair);
         }
+        if (threadIdx.x < PRODUCT_WARPS)
+            shared.fetched[threadIdx.x].init(1);
         sync_cluster();
     }
 
+#ifdef TRACE
+    int tiles_made = 0, marks = 0;
+    __device__ void mark(int id) { if (tiles_made >= 3 && marks < 64) { if (threadIdx.x % 128 == 0) shared.trace[warp / 4][marks] = clock() << 4 | id; marks++; } }
+#else
+    __device__ void mark(int) {}
+#endif
     /* Runs `make(work)` for each of the block's tiles, in the threads that multiply. */
     template <typename Make> __device__ __forceinline__ void run(Make make)
     {
@@ -95,7 +113,12 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
             if (warp >= 4)
                 pass_turn(1);
-            for_each_work(plan, rows, make);
+#ifdef TRACE
+            warp_for_each_work(plan, rows, [&](const work &w) { mark(0); make(w); mark(15); tiles_made++; });
+            if (blockIdx.x == 0 && threadIdx.x % 128 == 0) for (int i = 0; i < 64; i++) job.trace[warp / 4 * 64 + i] = i < marks ? shared.trace[warp / 4][i] : 0;
+#else
+            warp_for_each_work(plan, rows, make);
+#endif
         }
     }
 
@@ -109,24 +132,39 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         return w.left + wave * (GATED ? cols : WAVE_COLS);
     }
 
+    __device__ int warp_top(const work &w) const
+    {
+        return w.top + warp * WARP_ROWS;
+    }
+
+    __device__ bool warp_has_rows(const work &w) const
+    {
+        return w.wanted && warp_top(w) < rows;
+    }
+
     __device__ place place_of(const work &w, int wave) const
     {
         return place_in_warp(w.top + threadIdx.x / 32 * 16, wave_left(w, wave), w.wanted ? rows : 0,
                              GATED ? 2 * cols : cols);
     }
 
-    /* Continues the tile's chains over the next `steps` stages. */
-    __device__ __forceinline__ void multiply(const work &w, sums &sum, int steps)
+    /* Continues the tile's chains over the next `steps` stages. A few blocks before the end, when the last tile's
+     * results have long left, it calls `prepare` to start loading what the end will need. */
+    template <typename Prepare>
+    __device__ __forceinline__ void multiply(const work &w, sums &sum, int steps, Prepare prepare)
     {
         const bool both = WAVES == 2 && has_wave(w, 1);
         patch<1, WIDE> part;
 #pragma unroll 1
-        for (; steps > 0; steps -= 2)
+        for (const int prepare_at = min(steps, PREPARE_STEPS - steps % 2); steps > 0; steps -= 2) {
+            if (steps == prepare_at)
+                prepare();
             multiply_block(sum, part, DW || steps > 1, both);
+        }
     }
 
     /* The whole of a product with a weight. */
-    __device__ __forceinline__ void multiply(const work &w, sums &sum)
+    template <typename Prepare> __device__ __forceinline__ void multiply(const work &w, sums &sum, Prepare prepare)
     {
         if (threadIdx.x < WAVES * WAVE_COLS && has_wave(w, threadIdx.x / WAVE_COLS))
             asm volatile("prefetch.global.L1 [%0];" ::"l"(
@@ -136,7 +174,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++)
             clear(sum[wave]);
-        multiply(w, sum, depth_steps());
+        multiply(w, sum, depth_steps(), prepare);
     }
 
   private:
@@ -152,58 +190,51 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ __forceinline__ void load_all()
     {
-        const bool adds = DW ? job.call.in[0].axis->flags & ISO_ADDS : job.call.in[ISO_ADDEND].type;
-        for_each_work(plan, rows, [&](const work &w) {
-            const int first = DW ? 2 * shared.found.first[w.slice] : 0;
-            const int end = DW ? 2 * shared.found.first[w.slice + 1] : depth_steps();
-            const int addend_end = adds && !w.slice && !(job.tune & 8) ? min(w.left + plan.width, cols) : 0;
-            for (int step = first, addend = w.left; step < end; step++, addend += ADDEND_BOX_COLS) {
-                load_step(w, step);
-                if (addend < addend_end)
-                    prefetch_box(job.addend, w.top, addend);
-                if (job.tune & 16 && step + 4 < end)
-                    for (int i = 0; i < 2; i++)
-                        A_DOWN ? prefetch_box(job.a, (step + 4) * BOX, w.top + i * BOX)
-                               : prefetch_box(job.a, w.top + i * BOX, (step + 4) * BOX);
-            }
-        });
+        for (const long long end = clock64() + job.stagger * (blockIdx.x & ~1) / gridDim.x; clock64() < end;)
+            ;
+        for_each_work(plan, rows, [&](const work &w) { load_tile(w); });
         /* The other block of a pair arrives at this one's barriers until it has finished too. */
         for (int i = 0; i < STAGES; i++, turn++)
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
     }
 
-    __device__ __forceinline__ void load_step(const work &w, int step)
+    __device__ __forceinline__ void load_tile(const work &w)
     {
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
-        stage &to = stages[turn % STAGES];
-        mbarrier &full = shared.full[turn % STAGES];
-        const int waves = WAVES == 2 && has_wave(w, 1) ? 2 : 1, k = step * BOX;
-        const int a_scales = step % 2 ? 0 : ISO_BLOCK;
-        const int b_scales = step % 2 || !DW ? 0 : min(waves * WAVE_COLS, padded_cols(b) - w.left);
-        shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
-        full.arrive_expecting((2 + waves * WAVE_BOXES) * BOX_BYTES + (a_scales + b_scales) * sizeof(float));
+        const int first = DW ? 2 * shared.found.first[w.slice] : 0;
+        const int end = DW ? 2 * shared.found.first[w.slice + 1] : depth_steps();
+        const int waves = WAVES == 2 && has_wave(w, 1) ? 2 : 1;
+        const int b_scale_bytes = DW ? min(waves * WAVE_COLS, padded_cols(b) - w.left) * sizeof(float) : 0;
+        const float *a_scales = (DW ? column_scales(a, first / 2) : row_scales(a, 0)) + w.top;
+        const float *b_scales = column_scales(b, first / 2) + w.left;
+#pragma unroll 1
+        for (int step = first; step < end; step++, turn++) {
+            stage &to = stages[turn % STAGES];
+            mbarrier &full = shared.full[turn % STAGES];
+            const int k = step * BOX, scale_bytes = step & 1 ? 0 : ISO_BLOCK * sizeof(float) + b_scale_bytes;
+            shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
+            if (job.tune & 128 && turn > 16) { full.arrive_expecting(0); continue; }
+            full.arrive_expecting((2 + waves * WAVE_BOXES) * BOX_BYTES + scale_bytes);
+            load_pack(to.a, job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k, full);
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            load_box(&to.a[i], job.a, A_DOWN ? k : w.top + i * BOX, A_DOWN ? w.top + i * BOX : k, full);
-        const int half = blockIdx.x % 2 * (BOX / 2);
-#pragma unroll
-        for (int i = 0; i < WAVES * WAVE_BOXES; i++) {
-            const int left = wave_left(w, i / WAVE_BOXES) + i % WAVE_BOXES * BOX;
-            const int row = B_DOWN ? k : left, col = B_DOWN ? left : k;
-            if (i >= waves * WAVE_BOXES)
-                break;
-            if (plan.pair == 2)
-                load_box_for_pair(to.b[i].values[half], job.half_b, row + half, col, full);
-            else
-                load_box(&to.b[i], job.b, row, col, full);
+            for (int wave = 0; wave < WAVES; wave++) {
+                const int row = B_DOWN ? k : wave_left(w, wave), col = B_DOWN ? wave_left(w, wave) : k;
+                if (wave < waves && plan.pair == 1)
+                    load_pack(&to.b[wave * WAVE_BOXES], job.b, row, col, full);
+                else if (wave < waves && (step + wave + blockIdx.x) % 2)
+                    load_pack_for_pair(&to.b[wave * WAVE_BOXES], job.b, row, col, full);
+            }
+            if (scale_bytes) {
+                load_bytes(scales_of(turn), a_scales, ISO_BLOCK * sizeof(float), full);
+                a_scales += DW ? padded_cols(a) : padded_rows(a);
+                if (DW)
+                    load_bytes(scales_of(turn) + ISO_BLOCK, b_scales, b_scale_bytes, full);
+                b_scales += padded_cols(b);
+            }
+            if (KIND == ISO_OP_DX_SWIGLU_GRAD && step == min(end, STAGES) - 1 && job.tune & 8)
+                for (int n = 0; n < 16; n++)
+                    prefetch_pack(job.tail[2], w.top + n / 2 * 16, w.left + n % 2 * (job.call.in[2].cols / 2));
         }
-        if (a_scales)
-            load_bytes(scales_of(turn), (DW ? column_scales(a, step / 2) : row_scales(a, step / 2)) + w.top,
-                       a_scales * sizeof(float), full);
-        if (b_scales)
-            load_bytes(scales_of(turn) + ISO_BLOCK, column_scales(b, step / 2) + w.left,
-                       b_scales * sizeof(float), full);
-        turn++;
     }
 
     static __device__ void wait_for_turn(int group)
@@ -242,48 +273,65 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             if (wave && !both_waves)
                 break;
             const bool last = wave || !both_waves;
-#if VARIANT == 2
-            if (whole && !wave)
-                wait_until_full(turn + 1);
-#endif
+            /* Shared memory answers slowly while the tensor cores read it, so dW asks for its scales early: as
+             * many as there are registers for, and the rest as soon as the join has freed some. */
+            float2 b_scales[WIDE];
+            const auto read_scales = [&](int first, int end) {
+#pragma unroll
+                for (int j = first; DW && j < end; j++)
+                    b_scales[j] = *(const float2 *)(scales + at.col + wave * WAVE_COLS + 8 * j);
+                if (DW)
+                    __syncwarp();
+            };
             wait_for_turn(group);
             start_products<A_DOWN, B_DOWN>(part[0], &first.a[group], &first.b[wave * WAVE_BOXES], false);
-#if VARIANT == 1
-            pass_turn(group);
-#endif
             if (whole) {
-#if VARIANT != 2
                 if (!wave)
                     wait_until_full(turn + 1);
-#endif
                 start_products<A_DOWN, B_DOWN>(part[0], &second.a[group], &second.b[wave * WAVE_BOXES], true);
             }
-#if VARIANT != 1
             pass_turn(group);
-#endif
+            read_scales(0, EARLY);
             wait_for_products<1>();
             give_back(turn, last && whole);
             wait_for_products<0>();
             pin(part[0]);
             give_back(turn + whole, last);
-            join<KIND>(sum[wave], part, a_scales, scales + at.col + wave * WAVE_COLS);
+#pragma unroll
+            for (int j = 0; j < WIDE; j++) {
+                if (j == FREED)
+                    read_scales(EARLY, WIDE);
+                join<KIND>(sum[wave], part, j, a_scales, b_scales[j]);
+            }
         }
         turn += 1 + whole;
+        mark(1);
     }
 };
 
-extern int iso_tune[4];
+/* All of a block's shared memory, with `BOXES` for each warp. */
+template <typename Pipeline, int BOXES> struct product_memory {
+    typename Pipeline::stage stages[Pipeline::STAGES];
+    warp_box boxes[PRODUCT_WARPS][BOXES];
+    typename Pipeline::state state;
 
-inline product_job job_for(launcher &on, const iso_call &call, int most_slices = 1)
+    __device__ outbox<BOXES> outbox_of(const Pipeline &p)
+    {
+        return {boxes[p.warp % PRODUCT_WARPS], state.fetched[p.warp % PRODUCT_WARPS]};
+    }
+};
+
+template <typename Pipeline> product_job job_for(launcher &on, const iso_call &call, int most_slices = 1)
 {
-    product_job job = {box_map(on, call.in[0], BOX), box_map(on, call.in[1], BOX),
-                       box_map(on, call.in[1], BOX / 2)};
-    const iso_view &addend = call.kind == ISO_OP_PRODUCT_DW ? call.out[0] : call.in[ISO_ADDEND];
-    if (addend.type)
-        job.addend = box_map(on, addend, ISO_BLOCK);
+    const auto operand = [&](const iso_view &v, bool down, int width) {
+        return down ? pack_map(on, v, BOX, width / BOX) : pack_map(on, v, width);
+    };
+    product_job job = {operand(call.in[0], Pipeline::A_DOWN, ISO_BLOCK), operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
     job.call = call;
     job.most_slices = most_slices;
     job.tune = iso_tune[0];
+    job.trace = iso_trace;
+    job.stagger = iso_tune[3] * 1000;
     return job;
 }
 
@@ -295,7 +343,7 @@ inline int product_blocks(const device &gpu)
 inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
                            const product_job &job)
 {
-    on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
+    on.launch(kernel, job.tune & 256 ? 8 : product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
 }
 
 #define ISO_PRODUCT_KERNEL \

@@ -29,10 +29,10 @@ struct schedule {
 ISO_INLINE schedule schedule_with(int width, int pair, int rows, int cols, int slices, int blocks)
 {
     /* Narrow tiles and unshared operands both take more traffic for the same arithmetic. */
-    constexpr int WIDTH_OVERHEAD = 32, SHARED = 16, UNSHARED = 17;
+    constexpr int NARROW_OVERHEAD = 20, SHARED = 32, UNSHARED = 33;
     schedule s = {width, pair, ISO_CEIL_DIV(rows, pair * ISO_BLOCK), ISO_CEIL_DIV(cols, width), slices};
     s.cost =
-        ISO_CEIL_DIV(s.count() * pair, blocks) * (width + WIDTH_OVERHEAD) * (pair == 2 ? SHARED : UNSHARED);
+        ISO_CEIL_DIV(s.count() * pair, blocks) * (width + (width <= ISO_BLOCK ? NARROW_OVERHEAD : 0)) * (pair == 2 ? SHARED : UNSHARED);
     return s;
 }
 
@@ -63,12 +63,30 @@ __device__ inline work work_of(const schedule &s, unsigned number, int rows)
     return {top < rows ? top : top - ISO_BLOCK, tile.x * s.width, (int)slice, top < rows};
 }
 
-template <typename Visit>
-__device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
+ISO_INLINE unsigned in_pairs(const schedule &s, unsigned blocks)
 {
-    for (unsigned number = blockIdx.x >> (s.pair - 1); number < s.count();
-         number += gridDim.x >> (s.pair - 1))
+    return blocks >> (s.pair - 1);
+}
+
+template <typename Visit> __device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
+{
+    for (unsigned number = in_pairs(s, blockIdx.x); number < s.count(); number += in_pairs(s, gridDim.x))
         visit(work_of(s, number, rows));
+}
+
+/* The same for a whole warp, whose lanes work out 32 tiles at once: the tensor cores wait between tiles. */
+template <typename Visit> __device__ __forceinline__ void warp_for_each_work(const schedule &s, int rows, Visit visit)
+{
+    const unsigned stride = in_pairs(s, gridDim.x);
+    int top_and_rest, left;
+    for (unsigned number = in_pairs(s, blockIdx.x), n = 0; number < s.count(); number += stride, n++) {
+        if (n % 32 == 0) {
+            const work w = work_of(s, number + threadIdx.x % 32 * stride, rows);
+            top_and_rest = w.top + 2 * w.slice + w.wanted, left = w.left;
+        }
+        const unsigned packed = __shfl_sync(~0u, top_and_rest, n);
+        visit(work{(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, n), (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)});
+    }
 }
 
 } // namespace iso

@@ -1,6 +1,5 @@
 /* Hopper's products with SwiGLU, and with its gradient, computed from the results while they are in
  * registers. */
-#include "backends/cuda/product/outbox.cuh"
 #include "backends/cuda/product/pipeline.cuh"
 #include "backends/cuda/tail.cuh"
 
@@ -13,66 +12,56 @@ extern __shared__ __align__(1024) char shared[];
 
 enum { BOXES = 2 };
 
-/* iso_sigmoid. Its divisor lies in [1, 2^116], where one Newton step from the hardware's estimate is the
- * whole of a correctly rounded reciprocal; division would add a branch for other values. */
-__device__ float sigmoid(float x)
-{
-    const float divisor = 1 + iso_exp2(iso_at_least(x, -80) * -ISO_LOG2_E);
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
-    return fmaf(estimate, fmaf(-divisor, estimate, 1), estimate);
-}
-
 using forward_pipeline = pipeline<ISO_OP_PRODUCT_SWIGLU, 2, ISO_BLOCK, 4>;
 
-struct forward_memory {
-    forward_pipeline::stage stages[forward_pipeline::STAGES];
-    warp_box boxes[PRODUCT_WARPS][BOXES];
-    forward_pipeline::state state;
-};
+using forward_memory = product_memory<forward_pipeline, BOXES>;
 
 ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
 {
     auto &memory = *(forward_memory *)shared;
     const iso_call &call = job.call;
     forward_pipeline p(job, memory.stages, memory.state);
-    outbox<BOXES> out = {memory.boxes[p.warp % PRODUCT_WARPS]};
+    outbox<BOXES> out = memory.outbox_of(p);
     p.run([&](const work &w) {
         forward_pipeline::sums sum;
-        p.multiply(w, sum);
-        const int top = w.top + p.warp * WARP_ROWS;
-        if (!w.wanted || top >= p.rows || job.tune & 64)
+        p.multiply(w, sum, [] {});
+        if (!p.warp_has_rows(w) || job.tune & 64)
             return;
-#pragma unroll
-        for (int wave = 0; wave < 2; wave++) {
-            scale_by_weight(sum[wave], p.place_of(w, wave), call.in[1]);
-            if (call.out[1].type)
-                out.send_row_pack(job.tail[0], call.out[1], sum[wave], top, p.wave_left(w, wave));
-        }
-        block_patch &h = sum[0];
+        const int top = p.warp_top(w);
+        /* Arithmetic lies between any two packs, so that each has left when the next is ready. */
+        block_patch &gate = sum[0], &up = sum[1], &h = gate;
+        scale_by_weight(gate, p.place_of(w, 0), call.in[1]);
+        scale_by_weight(up, p.place_of(w, 1), call.in[1]);
+        p.mark(2);
+        if (call.out[1].type)
+            out.send_row_pack(job.tail[0], call.out[1], gate, top, w.left);
+        p.mark(3);
 #pragma unroll
         for (int n = 0; n < 64; n++) {
-            float &gate = h[0][n / 4][n % 4];
-            gate = gate * sigmoid(gate) * sum[1][0][n / 4][n % 4];
+            if (n == 32 && call.out[1].type)
+                out.send_row_pack(job.tail[0], call.out[1], up, top, p.wave_left(w, 1));
+            const float x = gate[0][n / 4][n % 4];
+            h[0][n / 4][n % 4] = x * sigmoid(x) * up[0][n / 4][n % 4];
         }
         const place at = place_in_warp(top, w.left, p.rows, result(call).cols);
         if (call.out[0].type)
             store<false>(h, at, call.out[0].data);
+        p.mark(4);
         if (call.out[ISO_ROWS].type) {
             clear_outside(h, at);
             out.send_row_pack(job.tail[1], call.out[ISO_ROWS], h, top, w.left);
         }
     });
-    wait_for_stores<0>();
+    wait_for_stores();
 }
 
 void launch_forward(launcher &on, const iso_call &call)
 {
-    product_job job = job_for(on, call);
+    product_job job = job_for<forward_pipeline>(on, call);
     if (call.out[1].type)
-        job.tail[0] = box_map(on, call.out[1], WARP_ROWS);
+        job.tail[0] = pack_map(on, call.out[1], WARP_ROWS, 2);
     if (call.out[ISO_ROWS].type)
-        job.tail[1] = box_map(on, call.out[ISO_ROWS], WARP_ROWS);
+        job.tail[1] = pack_map(on, call.out[ISO_ROWS], WARP_ROWS, 2);
     launch_product(on, product_swiglu, sizeof(forward_memory), job);
 }
 
@@ -101,11 +90,8 @@ union warp_memory {
 };
 
 struct backward_memory {
-    backward_pipeline::stage stages[backward_pipeline::STAGES];
-    warp_box boxes[PRODUCT_WARPS][BOXES];
     warp_memory of_warp[PRODUCT_WARPS];
-    backward_pipeline::state state;
-    mbarrier loaded[PRODUCT_WARPS];
+    product_memory<backward_pipeline, BOXES> product;
 };
 
 __device__ void sync_product_threads()
@@ -161,23 +147,13 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
     const iso_call &call = job.call;
     const iso_view &gate_and_up = call.in[2], &rows = call.out[ISO_ROWS], &columns = call.out[ISO_COLUMNS];
     const int half = gate_and_up.cols / 2;
-    if (threadIdx.x < PRODUCT_WARPS)
-        memory.loaded[threadIdx.x].init(1);
-    backward_pipeline p(job, memory.stages, memory.state);
+    backward_pipeline p(job, memory.product.stages, memory.product.state);
     const int warp = p.warp % PRODUCT_WARPS;
-    outbox<BOXES> out = {memory.boxes[warp]};
+    outbox<BOXES> out = memory.product.outbox_of(p);
     warp_memory &mine = memory.of_warp[warp];
-    uint32_t parity = 0;
     p.run([&](const work &w) {
         const int top = w.top + warp * WARP_ROWS;
         const place at = p.place_of(w, 0);
-        if (w.wanted && elected()) {
-            memory.loaded[warp].arrive_expecting(sizeof mine.gate_and_up);
-#pragma unroll
-            for (int n = 0; n < 4; n++)
-                load_box(&mine.gate_and_up[n / 2][n % 2], job.tail[2], top,
-                         n / 2 * half + w.left + n % 2 * BOX, memory.loaded[warp]);
-        }
         float scales[2][2];
 #pragma unroll
         for (int n = 0; n < 4; n++)
@@ -186,11 +162,18 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
 
         block_patch d[2];
-        p.multiply(w, *(backward_pipeline::sums *)d);
+        p.multiply(w, *(backward_pipeline::sums *)d, [&] {
+        if (w.wanted && elected()) {
+            out.fetched.arrive_expecting(sizeof mine.gate_and_up);
+#pragma unroll
+            for (int part = 0; part < 2; part++)
+                load_pack(mine.gate_and_up[part], job.tail[2], top, part * half + w.left, out.fetched);
+        }
+});
         if (!w.wanted)
             return;
-        memory.loaded[warp].wait(parity);
-        parity ^= 1;
+        out.wait_for_fetch();
+        p.mark(2);
         if (job.tune & 64)
             return;
         scale_by_weight(d[0], at, call.in[1]);
@@ -202,28 +185,30 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
             if (call.out[0].type)
                 store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
         }
+        p.mark(3);
         if (!rows.type)
             return;
 
-        float2 row_inverse[2];
 #pragma unroll
-        for (int part = 0; part < 2; part++) {
+        for (int part = 0; part < 2; part++)
             share_column_squares(mine.column_squares + part * ISO_BLOCK, d[part]);
-            row_inverse[part] = store_row_scales(rows, d[part], top, w.left + part * half);
-        }
+        const row_scale_pair of_rows[] = {d[0], d[1]};
         const uint32_t key = iso_site_key(tile_key, call.attrs.dither);
         const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
+        p.mark(4);
         sync_product_threads();
+        p.mark(5);
         const auto of_two = [&](int first) {
             return memory.of_warp[first].column_squares[threadIdx.x] +
                    memory.of_warp[first + 1].column_squares[threadIdx.x];
         };
-        const float scale = iso_norm_scale((of_two(0) + of_two(2)) + (of_two(4) + of_two(6)));
-        column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
+        const float scale = norm_scale((of_two(0) + of_two(2)) + (of_two(4) + of_two(6)));
         column_pair *pairs = memory.of_warp[0].columns;
-        pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = 1 / scale;
+        pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
         pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
+        p.mark(4);
         sync_product_threads();
+        p.mark(5);
 
         const uint32_t row_noise[] = {iso_row_noise(key, at.row - w.top),
                                       iso_row_noise(key, at.row + 8 - w.top)};
@@ -239,25 +224,35 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
                     return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
                 };
                 by_row.set(
-                    j, [&](int i) { return rounded(i, i < 2 ? row_inverse[part].x : row_inverse[part].y); });
+                    j, [&](int i) { return rounded(i, of_rows[part].inverse[i / 2]); });
                 by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
             }
-            out.send_integers(job.tail[0], by_row, top, w.left + part * half + 8 * first);
-            out.send_integers(job.tail[1], by_column, top, w.left + part * half + 8 * first);
+            const int left = w.left + part * half + 8 * first;
+            out.send([&] { by_row.write(out.boxes[0]), by_column.write(out.boxes[1]); },
+                     [&] {
+                         store_pack(job.tail[0], top, left, &out.boxes[0]);
+                         store_pack(job.tail[1], top, left, &out.boxes[1]);
+                     });
         }
+        column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
+#pragma unroll
+        for (int part = 0; part < 2; part++)
+            of_rows[part].store(rows, top, w.left + part * half);
+        p.mark(4);
         sync_product_threads();
+        p.mark(5);
     });
-    wait_for_stores<0>();
+    wait_for_stores();
 }
 
 void launch_backward(launcher &on, const iso_call &call)
 {
-    product_job job = job_for(on, call);
+    product_job job = job_for<backward_pipeline>(on, call);
     if (call.out[ISO_ROWS].type) {
-        job.tail[0] = box_map(on, call.out[ISO_ROWS], WARP_ROWS);
-        job.tail[1] = box_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
+        job.tail[0] = pack_map(on, call.out[ISO_ROWS], WARP_ROWS);
+        job.tail[1] = pack_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
     }
-    job.tail[2] = box_map(on, call.in[2], WARP_ROWS);
+    job.tail[2] = pack_map(on, call.in[2], WARP_ROWS, 2);
     launch_product(on, dx_swiglu_grad, sizeof(backward_memory), job);
 }
 
