@@ -13,18 +13,19 @@ namespace iso
  * row r lies at place p ^ (r % 8). */
 enum { BOX_ROW_BYTES = 128 };
 
-extern int iso_tune[4];
-/* Past a matrix's edges, loads give zeros and stores are dropped. */
-inline CUtensorMap encode_map(launcher &on, CUtensorMapDataType type, void *data, std::vector<cuuint64_t> size,
-                              std::vector<cuuint64_t> strides, std::vector<cuuint32_t> box)
+/* Of fp16 or f32, in up to three dimensions. Past the edges, loads give zeros and stores are dropped. */
+inline CUtensorMap encode_map(launcher &on, bool halves, void *data, int rank, const cuuint64_t *size,
+                              const cuuint64_t *strides, const cuuint32_t *box,
+                              CUtensorMapL2promotion promotion)
 {
     const cuuint32_t steps[] = {1, 1, 1};
     CUtensorMap map = {};
-    decltype(&cuTensorMapEncodeTiled) encode = nullptr;
-    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode, 12000, cudaEnableDefault));
-    if (!encode || encode(&map, type, size.size(), data, size.data(), strides.data(), box.data(), steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          iso_tune[0] & 16 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+    void *encode = nullptr;
+    on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
+    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
+                       &map, halves ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32, rank,
+                       data, size, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                       CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
         on.check(cudaErrorInvalidValue);
     return map;
 }
@@ -33,16 +34,18 @@ inline CUtensorMap encode_map(launcher &on, CUtensorMapDataType type, void *data
 inline CUtensorMap pack_map(launcher &on, const iso_view &v, unsigned box_rows, unsigned boxes = 1)
 {
     const cuuint64_t stride = pack_stride(v), rows = padded_rows(v);
-    return encode_map(on, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, v.data, {STRIDE_STEP, rows, stride / STRIDE_STEP},
-                      {stride * sizeof(__half), BOX_ROW_BYTES}, {STRIDE_STEP, box_rows, boxes});
+    const cuuint64_t size[] = {STRIDE_STEP, rows, stride / STRIDE_STEP},
+                     strides[] = {stride * sizeof(__half), BOX_ROW_BYTES};
+    const cuuint32_t box[] = {STRIDE_STEP, box_rows, boxes};
+    return encode_map(on, true, v.data, 3, size, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 /* The number of columns is a multiple of 4. */
 inline CUtensorMap f32_map(launcher &on, const iso_view &v, unsigned box_rows)
 {
-    const cuuint64_t rows = v.rows, cols = v.cols;
-    return encode_map(on, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, v.data, {cols, rows}, {cols * sizeof(float)},
-                      {BOX_ROW_BYTES / sizeof(float), box_rows});
+    const cuuint64_t size[] = {(cuuint64_t)v.cols, (cuuint64_t)v.rows}, stride = v.cols * sizeof(float);
+    const cuuint32_t box[] = {BOX_ROW_BYTES / sizeof(float), box_rows};
+    return encode_map(on, false, v.data, 2, size, &stride, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 struct mbarrier {
@@ -129,7 +132,8 @@ __device__ inline void load_pack(void *to, const CUtensorMap &map, int row, unsi
 }
 
 /* To the same place, and the same barrier, in both blocks of a cluster. */
-__device__ inline void load_pack_for_pair(void *to, const CUtensorMap &map, int row, unsigned col, mbarrier &done)
+__device__ inline void load_pack_for_pair(void *to, const CUtensorMap &map, int row, unsigned col,
+                                          mbarrier &done)
 {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(shared_address(to)),
@@ -156,7 +160,13 @@ __device__ inline void prefetch_f32(const CUtensorMap &map, int row, int col)
 
 __device__ inline void prefetch_pack(const CUtensorMap &map, int row, unsigned col)
 {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row), "r"(col / STRIDE_STEP));
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row),
+                 "r"(col / STRIDE_STEP));
+}
+
+__device__ inline void prefetch_bytes(const void *from, uint32_t bytes)
+{
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 /* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */

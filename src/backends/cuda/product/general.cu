@@ -226,7 +226,8 @@ __device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, 
 #pragma unroll
         for (int j = 0; j < WIDE; j++)
             if (exact)
-                join<KIND>(sum, part, j, a_scales, *(const float2 *)(column_scales(b, block) + at.col + 8 * j));
+                join<KIND>(sum, part, j, a_scales,
+                           *(const float2 *)(column_scales(b, block) + at.col + 8 * j));
     }
     if (!exact)
         memcpy(sum, part, sizeof part);
@@ -258,7 +259,13 @@ __global__ __launch_bounds__(THREADS, 1) void general_product(const __grid_const
     } else {
         results sum = {};
         join_blocks<KIND, Multiplier>(call, sum, top, left, 0, size.depth);
-        finish<KIND>(sum, at, call);
+        if (iso_is_packed(call.in[1].type)) {
+            weight_scales<WIDE> scales;
+            scales.load(call.in[1], left + warp_left());
+            scales.apply(sum);
+        }
+        if (KIND == ISO_OP_PRODUCT && call.in[2].type)
+            add_bias(sum, at, call.in[2]);
         if (call.in[ISO_ADDEND].type) {
             results addend;
             load<false>(addend, at, call.in[ISO_ADDEND].data);

@@ -9,7 +9,8 @@ namespace
 
 enum { THREADS = 256, USUAL_GROUP_ROWS = 2048 };
 
-template <int RUN> __global__ __launch_bounds__(THREADS) void add_slices_kernel(const __grid_constant__ iso_call call)
+template <int RUN>
+__global__ __launch_bounds__(THREADS) void add_slices_kernel(const __grid_constant__ iso_call call)
 {
     using run = vector<float, RUN>;
     const int count = *(const int *)call.scratch;
@@ -49,7 +50,8 @@ void add_slices(launcher &on, const iso_call &call, int most)
     const size_t values = (size_t)call.out[0].rows * call.out[0].cols;
     const int run = values % 4 ? 1 : 4;
     if (most > 1)
-        on.launch(run == 4 ? add_slices_kernel<4> : add_slices_kernel<1>, ISO_CEIL_DIV(values, THREADS * run), THREADS, 0, call);
+        on.launch(run == 4 ? add_slices_kernel<4> : add_slices_kernel<1>, ISO_CEIL_DIV(values, THREADS * run),
+                  THREADS, 0, call);
 }
 
 } // namespace iso

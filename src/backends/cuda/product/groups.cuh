@@ -133,7 +133,8 @@ template <int PATCHES, int TALL, int WIDE> struct chains {
     }
 
     /* Ends a group with plain loads and stores. */
-    template <bool EVEN> __device__ __forceinline__ void end_group(const iso_call &call, int slice, const group &g)
+    template <bool EVEN>
+    __device__ __forceinline__ void end_group(const iso_call &call, int slice, const group &g)
     {
         void *to = slice ? slice_chain(call, slice) : call.out[g.suspends].data;
 #pragma unroll

@@ -33,8 +33,8 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
 #pragma unroll
         for (int wave = 0; wave < Pipeline::WAVES; wave++)
             if (p.has_wave(w, wave)) {
-                finish<Pipeline::KIND>(sum[wave], p.place_of(w, wave), call);
-                toggle_order(sum[wave]);
+                if (Pipeline::KIND == ISO_OP_PRODUCT && call.in[2].type)
+                    add_bias(sum[wave], p.place_of(w, wave), call.in[2]);
                 p.mark(2);
                 if (adds)
                     out.add_matrix(job.tail[ADDEND], sum[wave], top, p.wave_left(w, wave), wave == 0);
@@ -47,9 +47,9 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
             p.mark(4);
             if constexpr (Pipeline::KIND == ISO_OP_PRODUCT && Pipeline::WAVE_COLS == ISO_BLOCK)
                 if (p.has_wave(w, wave) && call.out[ISO_ROWS].type) {
-                    toggle_order(sum[wave]);
                     clear_outside(sum[wave], p.place_of(w, wave));
-                    out.send_row_pack(job.tail[ROWS], call.out[ISO_ROWS], sum[wave], top, p.wave_left(w, wave));
+                    out.send_row_pack(job.tail[ROWS], call.out[ISO_ROWS], sum[wave], top,
+                                      p.wave_left(w, wave));
                 }
         }
     });
@@ -57,9 +57,13 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
 }
 
 template <iso_op_kind KIND> using two_waves = pipeline<KIND, 2, 128, 4>;
-template <iso_op_kind KIND> using one_wave = pipeline<KIND, 1, 192, KIND == ISO_OP_PRODUCT_DW || VARIANT == 1 ? 3 : 4>;
+template <iso_op_kind KIND> using one_wave = pipeline<KIND, 1, 192, KIND == ISO_OP_PRODUCT_DW ? 3 : 4>;
 
+#if VARIANT == 1
+using wide_dw = pipeline<ISO_OP_PRODUCT_DW, 1, 192, 5>;
+#else
 using wide_dw = two_waves<ISO_OP_PRODUCT_DW>;
+#endif
 
 struct wide_dw_memory {
     wide_dw::stage stages[wide_dw::STAGES];
@@ -72,7 +76,7 @@ ISO_PRODUCT_KERNEL void wide_token_product(const __grid_constant__ product_job j
     auto &memory = *(wide_dw_memory *)shared;
     wide_dw p(job, memory.stages, memory.state);
     p.run([&](const work &w) {
-        chains<2, 1, wide_dw::WIDE> chain;
+        chains<wide_dw::WAVES, 1, wide_dw::WIDE> chain;
         chain.at = p.place_of(w, 0), chain.count = 1 + p.has_wave(w, 1);
         chain.for_each_group<true>(job.call, memory.state.found[w.slice], [&](const group &g) {
             p.multiply(w, chain.sum, 2 * (g.end - g.first), [] {});
@@ -105,7 +109,6 @@ ISO_PRODUCT_KERNEL void token_product(const __grid_constant__ product_job job)
                 return;
             if (g.suspends)
                 return store<true>(sum, chain.at, job.call.out[1].data);
-            toggle_order(sum);
             if (fetches)
                 out.wait_for_fetch();
             /* With packs, no chain is -0, so adding it to +0 would change nothing. */
@@ -142,8 +145,12 @@ choice choose(const device &gpu, const iso_call &call)
         for (const bool two : {true, false}) {
             const tiling tiles = two ? two_waves<ISO_OP_PRODUCT>::tiles() : one_wave<ISO_OP_PRODUCT>::tiles();
             const schedule s = best_schedule(tiles, size.rows, size.cols, slices, product_blocks(gpu));
-            const double cost = s.cost * ((double)size.depth / ISO_BLOCK + (two && call.kind == ISO_OP_PRODUCT_DW ? WIDE_GROUP_BLOCKS : TILE_BLOCKS) * groups) / slices +
-                                SLICE_VALUE * size.rows * size.cols * (slices > 1 ? slices : 0);
+            const double cost =
+                s.cost *
+                    ((double)size.depth / ISO_BLOCK +
+                     (two && call.kind == ISO_OP_PRODUCT_DW ? WIDE_GROUP_BLOCKS : TILE_BLOCKS) * groups) /
+                    slices +
+                SLICE_VALUE * size.rows * size.cols * (slices > 1 ? slices : 0);
             if (cost < least && (two || !call.out[ISO_ROWS].type))
                 least = cost, best = {two, slices > 1 ? MOST_SLICES : 1};
         }
@@ -171,7 +178,7 @@ template <iso_op_kind KIND> void launch_weight_product(launcher &on, const iso_c
     if (wide)
         launch_weight_product<two_waves<KIND>, 2>(on, call);
     else
-        launch_weight_product<one_wave<KIND>, VARIANT == 1 ? 6 : 4>(on, call);
+        launch_weight_product<one_wave<KIND>, 4>(on, call);
 }
 
 void launch_token_product(launcher &on, const iso_call &call, int most_slices)
@@ -180,7 +187,8 @@ void launch_token_product(launcher &on, const iso_call &call, int most_slices)
     const iso_view &total = call.out[0];
     job.tail[RESULT] = f32_map(on, total, WARP_ROWS);
     if (most_slices > 1) {
-        const iso_view chains = {slice_chain(call, 1), nullptr, ISO_F32, (most_slices - 1) * padded_rows(total), total.cols};
+        const iso_view chains = {slice_chain(call, 1), nullptr, ISO_F32,
+                                 (most_slices - 1) * padded_rows(total), total.cols};
         job.tail[SCRATCH] = f32_map(on, chains, WARP_ROWS);
     }
     launch_product(on, token_product, sizeof(product_memory<dw, DW_BOXES>), job);
@@ -194,7 +202,8 @@ void launch(launcher &on, const iso_call &call)
     else if (call.kind == ISO_OP_PRODUCT_DX)
         launch_weight_product<ISO_OP_PRODUCT_DX>(on, call, wide);
     else if (wide)
-        launch_product(on, wide_token_product, sizeof(wide_dw_memory), job_for<wide_dw>(on, call, most_slices));
+        launch_product(on, wide_token_product, sizeof(wide_dw_memory),
+                       job_for<wide_dw>(on, call, most_slices));
     else
         launch_token_product(on, call, most_slices);
     add_slices(on, call, most_slices);

@@ -87,19 +87,6 @@ struct integer_box {
     }
 };
 
-/* Neighbouring rows of a box would meet in the same banks, so lanes of odd rows go through its columns in
- * another order. This puts a patch into that order, or back. */
-template <int WIDE> __device__ __forceinline__ void toggle_order(patch<1, WIDE> &v)
-{
-    const bool odd = threadIdx.x & 4;
-#pragma unroll
-    for (int n = 0; n < 2 * WIDE; n++) {
-        float &a = v[0][n / 8 * 4 + n / 4 % 2][n % 4], &b = v[0][n / 8 * 4 + n / 4 % 2 + 2][n % 4];
-        const float first = odd ? b : a;
-        b = odd ? a : b, a = first;
-    }
-}
-
 template <int BOXES> struct outbox {
     warp_box (&boxes)[BOXES];
     mbarrier &fetched;
@@ -125,15 +112,25 @@ template <int BOXES> struct outbox {
         __syncwarp();
     }
 
-    /* Boxes `first` to `end` of a patch in toggled order. */
-    template <int WIDE> __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
+    /* Boxes `first` to `end` of a patch. */
+    template <int WIDE>
+    __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
     {
-        for_each_float2(v, first, end, [](float *pair, float2 &slot) { slot = {pair[0], pair[1]}; });
+        for_each_slot(v, first, end,
+                      [](const float *a, const float *b, float2 &one, float2 &other, bool crossed) {
+                          one = {crossed ? b[0] : a[0], crossed ? b[1] : a[1]};
+                          other = {crossed ? a[0] : b[0], crossed ? a[1] : b[1]};
+                      });
     }
 
-    template <int WIDE> __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
+    template <int WIDE>
+    __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
     {
-        for_each_float2(v, first, end, [](float *pair, const float2 term) { pair[0] += term.x, pair[1] += term.y; });
+        for_each_slot(v, first, end,
+                      [](float *a, float *b, const float2 one, const float2 other, bool crossed) {
+                          a[0] += crossed ? other.x : one.x, a[1] += crossed ? other.y : one.y;
+                          b[0] += crossed ? one.x : other.x, b[1] += crossed ? one.y : other.y;
+                      });
     }
 
     /* The short batch goes first, so that a full one is left to drain during the next tile. */
@@ -172,9 +169,10 @@ template <int BOXES> struct outbox {
         parity ^= 1;
     }
 
-    /* Adds a part of a matrix to a patch in toggled order. The first boxes may have been `requested`. */
+    /* Adds a part of a matrix to a patch. The first boxes may have been `requested`. */
     template <int WIDE>
-    __device__ __forceinline__ void add_matrix(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left, bool requested)
+    __device__ __forceinline__ void add_matrix(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left,
+                                               bool requested)
     {
 #pragma unroll
         for (int first = 0; first < WIDE / 4; first += BOXES) {
@@ -201,14 +199,19 @@ template <int BOXES> struct outbox {
     }
 
   private:
+    /* Visits two pairs of values, 16 columns apart, with their two slots. Neighbouring rows would meet in the
+     * same banks, so odd rows get the slots `crossed`. */
     template <int WIDE, typename Visit>
-    __device__ __forceinline__ void for_each_float2(patch<1, WIDE> &v, int first, int end, Visit visit)
+    __device__ __forceinline__ void for_each_slot(patch<1, WIDE> &v, int first, int end, Visit visit)
     {
         const int row = threadIdx.x % 32 / 4, lane = quad_lane();
 #pragma unroll
-        for (int n = 8 * first; n < 8 * end; n++) {
-            const int j = n / 2, piece = (j % 4 ^ row % 2 * 2) * 2 + lane / 2;
-            visit(&v[0][j][n % 2 * 2], ((float2 *)boxes[j / 4 - first].piece(row + n % 2 * 8, piece))[lane % 2]);
+        for (int n = 4 * first; n < 4 * end; n++) {
+            const int j = n / 4 * 4 + n / 2 % 2, h = n % 2, piece = j % 4 * 2 + row % 2 * 4 + lane / 2;
+            const auto slot = [&](int piece) -> float2 & {
+                return ((float2 *)boxes[j / 4 - first].piece(row + 8 * h, piece))[lane % 2];
+            };
+            visit(&v[0][j][2 * h], &v[0][j + 2][2 * h], slot(piece), slot(piece ^ 4), row % 2);
         }
     }
 };

@@ -136,23 +136,35 @@ __device__ __forceinline__ void add(patch<TALL, WIDE> &v, const float (&other)[T
         v[n / 4 / WIDE][n / 4 % WIDE][n % 4] += other[n / 4 / WIDE][n / 4 % WIDE][n % 4];
 }
 
-ISO_INLINE const float *weight_scales(const iso_view &weight)
-{
-    return weight.type == ISO_WEIGHT_ROWS ? row_scales(weight, 0) : column_scales(weight, 0);
-}
+/* The scales of a patch's columns, spread over the warp so that they can be loaded long before they are used.
+ */
+template <int WIDE> struct weight_scales {
+    float2 of_lane[WIDE / 8];
 
-/* Columns past the result's edge come to hold anything. */
-template <int TALL, int WIDE>
-__device__ __forceinline__ void scale_by_weight(patch<TALL, WIDE> &v, const place &at, const iso_view &weight)
-{
-    const float *scales = weight_scales(weight) + at.col;
-    for_each_pair(v, [&](float &x, float &y, int, int across) {
-        /* A pack's scales are padded to whole blocks, so a patch that starts inside one can stay in it. */
-        const bool inside = ISO_BLOCK % (8 * WIDE) == 0 || at.col + across / 64 * 64 < at.cols;
-        const float2 scale = inside ? __ldg((const float2 *)(scales + across)) : float2{};
-        x *= scale.x, y *= scale.y;
-    });
-}
+    __device__ __forceinline__ void load(const iso_view &weight, int left)
+    {
+        const bool by_rows = weight.type == ISO_WEIGHT_ROWS;
+        const float *scales = by_rows ? row_scales(weight, 0) : column_scales(weight, 0);
+        const int last = (by_rows ? padded_rows(weight) : padded_cols(weight)) - 2;
+#pragma unroll
+        for (int n = 0; n < WIDE / 8; n++)
+            of_lane[n] = *(const float2 *)(scales + min(left + 64 * n + 2 * (int)(threadIdx.x % 32), last));
+    }
+
+    /* Columns past the result's edge come to hold anything. */
+    template <int TALL> __device__ __forceinline__ void apply(patch<TALL, WIDE> &v) const
+    {
+#pragma unroll
+        for (int j = 0; j < WIDE; j++) {
+            const int lane = j % 8 * 4 + threadIdx.x % 4;
+            const float scale[] = {__shfl_sync(~0u, of_lane[j / 8].x, lane),
+                                   __shfl_sync(~0u, of_lane[j / 8].y, lane)};
+#pragma unroll
+            for (int n = 0; n < 4 * TALL; n++)
+                v[n / 4][j][n % 4] *= scale[n % 2];
+        }
+    }
+};
 
 template <int TALL, int WIDE>
 __device__ __forceinline__ void add_bias(patch<TALL, WIDE> &v, const place &at, const iso_view &bias)
@@ -162,16 +174,6 @@ __device__ __forceinline__ void add_bias(patch<TALL, WIDE> &v, const place &at, 
         x += at.col + across < at.cols ? __ldg(first + across) : 0;
         y += at.col + across + 1 < at.cols ? __ldg(first + across + 1) : 0;
     });
-}
-
-/* All that follows the join in a product with a weight, short of the tail. */
-template <iso_op_kind KIND, int TALL, int WIDE>
-__device__ __forceinline__ void finish(patch<TALL, WIDE> &v, const place &at, const iso_call &call)
-{
-    if (iso_is_packed(call.in[1].type))
-        scale_by_weight(v, at, call.in[1]);
-    if (KIND == ISO_OP_PRODUCT && call.in[2].type)
-        add_bias(v, at, call.in[2]);
 }
 
 } // namespace iso

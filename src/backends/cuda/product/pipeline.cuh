@@ -20,6 +20,7 @@ enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS =
 enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS };
 
 extern uint32_t *iso_trace;
+extern int iso_tune[4];
 struct product_job {
     CUtensorMap a, b;
     CUtensorMap tail[3];
@@ -78,6 +79,9 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         if (threadIdx.x == 0)
             prefetch_map(job.a), prefetch_map(job.b);
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        if (job.tune & 2048)
+            asm volatile("griddepcontrol.launch_dependents;");
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
         rows = DW ? a.cols : iso_live(&a);
         cols = B_DOWN ? b.cols : GATED ? b.rows / 2 : b.rows;
@@ -98,9 +102,18 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
 #ifdef TRACE
     int tiles_made = 0, marks = 0;
-    __device__ void mark(int id) { if (tiles_made >= 3 && marks < 64) { if (threadIdx.x % 128 == 0) shared.trace[warp / 4][marks] = clock() << 4 | id; marks++; } }
+    __device__ void mark(int id)
+    {
+        if (tiles_made >= 3 && marks < 64) {
+            if (threadIdx.x % 128 == 0)
+                shared.trace[warp / 4][marks] = clock() << 4 | id;
+            marks++;
+        }
+    }
 #else
-    __device__ void mark(int) {}
+    __device__ void mark(int)
+    {
+    }
 #endif
     /* Runs `make(work)` for each of the block's tiles, in the threads that multiply. */
     template <typename Make> __device__ __forceinline__ void run(Make make)
@@ -114,8 +127,15 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             if (warp >= 4)
                 pass_turn(1);
 #ifdef TRACE
-            warp_for_each_work(plan, rows, [&](const work &w) { mark(0); make(w); mark(15); tiles_made++; });
-            if (blockIdx.x == 0 && threadIdx.x % 128 == 0) for (int i = 0; i < 64; i++) job.trace[warp / 4 * 64 + i] = i < marks ? shared.trace[warp / 4][i] : 0;
+            warp_for_each_work(plan, rows, [&](const work &w) {
+                mark(0);
+                make(w);
+                mark(15);
+                tiles_made++;
+            });
+            if (blockIdx.x == 0 && threadIdx.x % 128 == 0)
+                for (int i = 0; i < 64; i++)
+                    job.trace[warp / 4 * 64 + i] = i < marks ? shared.trace[warp / 4][i] : 0;
 #else
             warp_for_each_work(plan, rows, make);
 #endif
@@ -148,8 +168,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                              GATED ? 2 * cols : cols);
     }
 
-    /* Continues the tile's chains over the next `steps` stages. A few blocks before the end, when the last tile's
-     * results have long left, it calls `prepare` to start loading what the end will need. */
+    /* Continues the tile's chains over the next `steps` stages. A few blocks before the end, when the last
+     * tile's results have long left, it calls `prepare` to start loading what the end will need. */
     template <typename Prepare>
     __device__ __forceinline__ void multiply(const work &w, sums &sum, int steps, Prepare prepare)
     {
@@ -163,18 +183,20 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         }
     }
 
-    /* The whole of a product with a weight. */
-    template <typename Prepare> __device__ __forceinline__ void multiply(const work &w, sums &sum, Prepare prepare)
+    /* The whole of a product with a weight, its scales included. */
+    template <typename Prepare>
+    __device__ __forceinline__ void multiply(const work &w, sums &sum, Prepare prepare)
     {
-        if (threadIdx.x < WAVES * WAVE_COLS && has_wave(w, threadIdx.x / WAVE_COLS))
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(
-                weight_scales(job.call.in[1]) +
-                min(wave_left(w, threadIdx.x / WAVE_COLS) + (int)threadIdx.x % WAVE_COLS,
-                    (GATED ? 2 : 1) * cols - 1)));
+        weight_scales<WIDE> scales[WAVES];
+#pragma unroll
+        for (int wave = 0; wave < WAVES; wave++) {
+            scales[wave].load(job.call.in[1], wave_left(w, wave));
+            clear(sum[wave]);
+        }
+        multiply(w, sum, depth_steps(), prepare);
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++)
-            clear(sum[wave]);
-        multiply(w, sum, depth_steps(), prepare);
+            scales[wave].apply(sum[wave]);
     }
 
   private:
@@ -192,13 +214,20 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         for (const long long end = clock64() + job.stagger * (blockIdx.x & ~1) / gridDim.x; clock64() < end;)
             ;
-        for_each_work(plan, rows, [&](const work &w) { load_tile(w); });
+        const unsigned stride = in_pairs(plan, gridDim.x), count = plan.count();
+        unsigned number = in_pairs(plan, blockIdx.x);
+        for (work w = work_of(plan, number, rows); number < count;) {
+            number += stride;
+            const work next = number < count ? work_of(plan, number, rows) : w;
+            load_tile(w, next, number < count);
+            w = next;
+        }
         /* The other block of a pair arrives at this one's barriers until it has finished too. */
         for (int i = 0; i < STAGES; i++, turn++)
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
     }
 
-    __device__ __forceinline__ void load_tile(const work &w)
+    __device__ __forceinline__ void load_tile(const work &w, const work &next, bool more)
     {
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
         const int first = DW ? 2 * shared.found.first[w.slice] : 0;
@@ -213,7 +242,10 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             mbarrier &full = shared.full[turn % STAGES];
             const int k = step * BOX, scale_bytes = step & 1 ? 0 : ISO_BLOCK * sizeof(float) + b_scale_bytes;
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
-            if (job.tune & 128 && turn > 16) { full.arrive_expecting(0); continue; }
+            if (job.tune & 128 && turn > 16) {
+                full.arrive_expecting(0);
+                continue;
+            }
             full.arrive_expecting((2 + waves * WAVE_BOXES) * BOX_BYTES + scale_bytes);
             load_pack(to.a, job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k, full);
 #pragma unroll
@@ -231,9 +263,39 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                     load_bytes(scales_of(turn) + ISO_BLOCK, b_scales, b_scale_bytes, full);
                 b_scales += padded_cols(b);
             }
-            if (KIND == ISO_OP_DX_SWIGLU_GRAD && step == min(end, STAGES) - 1 && job.tune & 8)
+            if (!(step & 1) && job.tune & (32 | 512)) {
+                const int ahead = min(8, (end - first + 1) & ~1), after = step + ahead - ((end + 1) & ~1);
+                if (after < 0 || more)
+                    prefetch_block(
+                        after < 0 ? w : next,
+                        (after < 0 ? step + ahead : after + (DW ? 2 * shared.found.first[next.slice] : 0)) /
+                            2);
+            }
+            if (KIND == ISO_OP_DX_SWIGLU_GRAD && step == min(end, STAGES) - 1 && !(job.tune & 8))
                 for (int n = 0; n < 16; n++)
-                    prefetch_pack(job.tail[2], w.top + n / 2 * 16, w.left + n % 2 * (job.call.in[2].cols / 2));
+                    prefetch_pack(job.tail[2], w.top + n / 2 * 16,
+                                  w.left + n % 2 * (job.call.in[2].cols / 2));
+        }
+    }
+
+    __device__ __forceinline__ void prefetch_block(const work w, int block)
+    {
+        const iso_view &a = job.call.in[0], &b = job.call.in[1];
+        const int a_mask = (1 << 31 - __clz(min(plan.across, 8))) - 1,
+                  b_mask = (1 << 31 - __clz(min(plan.down * plan.pair, 8))) - 1;
+        const int x = plan.width == 192 ? w.left / 192 : w.left >> 31 - __clz(plan.width);
+        if (job.tune & 32 && !((block ^ x) & a_mask)) {
+            for (int k = block * ISO_BLOCK; k < (block + 1) * ISO_BLOCK; k += BOX)
+                prefetch_pack(job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k);
+            prefetch_bytes((DW ? column_scales(a, block) : row_scales(a, block)) + w.top, 512);
+        }
+        if (job.tune & 512 && !((block ^ w.top / ISO_BLOCK) & b_mask)) {
+            for (int k = block * ISO_BLOCK; k < (block + 1) * ISO_BLOCK; k += BOX)
+                for (int wave = 0; wave < WAVES; wave++)
+                    prefetch_pack(job.b, B_DOWN ? k : wave_left(w, wave), B_DOWN ? wave_left(w, wave) : k);
+            if (DW)
+                prefetch_bytes(column_scales(b, block) + w.left,
+                               min(plan.width, padded_cols(b) - w.left) * 4);
         }
     }
 
@@ -273,8 +335,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             if (wave && !both_waves)
                 break;
             const bool last = wave || !both_waves;
-            /* Shared memory answers slowly while the tensor cores read it, so dW asks for its scales early: as
-             * many as there are registers for, and the rest as soon as the join has freed some. */
+            /* Shared memory answers slowly while the tensor cores read it, so dW asks for its scales early:
+             * as many as there are registers for, and the rest as soon as the join has freed some. */
             float2 b_scales[WIDE];
             const auto read_scales = [&](int first, int end) {
 #pragma unroll
@@ -326,12 +388,18 @@ template <typename Pipeline> product_job job_for(launcher &on, const iso_call &c
     const auto operand = [&](const iso_view &v, bool down, int width) {
         return down ? pack_map(on, v, BOX, width / BOX) : pack_map(on, v, width);
     };
-    product_job job = {operand(call.in[0], Pipeline::A_DOWN, ISO_BLOCK), operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
+    product_job job = {operand(call.in[0], Pipeline::A_DOWN, ISO_BLOCK),
+                       operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
     job.call = call;
     job.most_slices = most_slices;
-    job.tune = iso_tune[0];
+    job.tune = getenv("GP_TUNE") ? atoi(getenv("GP_TUNE")) : iso_tune[0];
     job.trace = iso_trace;
-    job.stagger = iso_tune[3] * 1000;
+    job.stagger =
+        (getenv("GP_STAGGER") ? atoi(getenv("GP_STAGGER")) * (call.kind == ISO_OP_DX_SWIGLU_GRAD ? 20
+                                                              : call.in[ISO_ADDEND].type         ? 12
+                                                                                                 : 0)
+                              : iso_tune[3]) *
+        1000;
     return job;
 }
 
@@ -343,7 +411,10 @@ inline int product_blocks(const device &gpu)
 inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
                            const product_job &job)
 {
-    on.launch(kernel, job.tune & 256 ? 8 : product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = !!(job.tune & 1024);
+    on.launch_with({early}, kernel, job.tune & 256 ? 8 : product_blocks(on.gpu),
+                   PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
 }
 
 #define ISO_PRODUCT_KERNEL \

@@ -31,8 +31,8 @@ ISO_INLINE schedule schedule_with(int width, int pair, int rows, int cols, int s
     /* Narrow tiles and unshared operands both take more traffic for the same arithmetic. */
     constexpr int NARROW_OVERHEAD = 20, SHARED = 32, UNSHARED = 33;
     schedule s = {width, pair, ISO_CEIL_DIV(rows, pair * ISO_BLOCK), ISO_CEIL_DIV(cols, width), slices};
-    s.cost =
-        ISO_CEIL_DIV(s.count() * pair, blocks) * (width + (width <= ISO_BLOCK ? NARROW_OVERHEAD : 0)) * (pair == 2 ? SHARED : UNSHARED);
+    s.cost = ISO_CEIL_DIV(s.count() * pair, blocks) * (width + (width <= ISO_BLOCK ? NARROW_OVERHEAD : 0)) *
+             (pair == 2 ? SHARED : UNSHARED);
     return s;
 }
 
@@ -68,14 +68,9 @@ ISO_INLINE unsigned in_pairs(const schedule &s, unsigned blocks)
     return blocks >> (s.pair - 1);
 }
 
-template <typename Visit> __device__ __forceinline__ void for_each_work(const schedule &s, int rows, Visit visit)
-{
-    for (unsigned number = in_pairs(s, blockIdx.x); number < s.count(); number += in_pairs(s, gridDim.x))
-        visit(work_of(s, number, rows));
-}
-
-/* The same for a whole warp, whose lanes work out 32 tiles at once: the tensor cores wait between tiles. */
-template <typename Visit> __device__ __forceinline__ void warp_for_each_work(const schedule &s, int rows, Visit visit)
+/* The whole warp calls this. Its lanes work out 32 tiles at once: the tensor cores wait between tiles. */
+template <typename Visit>
+__device__ __forceinline__ void warp_for_each_work(const schedule &s, int rows, Visit visit)
 {
     const unsigned stride = in_pairs(s, gridDim.x);
     int top_and_rest, left;
@@ -85,7 +80,8 @@ template <typename Visit> __device__ __forceinline__ void warp_for_each_work(con
             top_and_rest = w.top + 2 * w.slice + w.wanted, left = w.left;
         }
         const unsigned packed = __shfl_sync(~0u, top_and_rest, n);
-        visit(work{(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, n), (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)});
+        visit(work{(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, n),
+                   (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)});
     }
 }
 

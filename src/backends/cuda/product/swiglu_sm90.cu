@@ -30,8 +30,6 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
         const int top = p.warp_top(w);
         /* Arithmetic lies between any two packs, so that each has left when the next is ready. */
         block_patch &gate = sum[0], &up = sum[1], &h = gate;
-        scale_by_weight(gate, p.place_of(w, 0), call.in[1]);
-        scale_by_weight(up, p.place_of(w, 1), call.in[1]);
         p.mark(2);
         if (call.out[1].type)
             out.send_row_pack(job.tail[0], call.out[1], gate, top, w.left);
@@ -163,20 +161,19 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
 
         block_patch d[2];
         p.multiply(w, *(backward_pipeline::sums *)d, [&] {
-        if (w.wanted && elected()) {
-            out.fetched.arrive_expecting(sizeof mine.gate_and_up);
+            if (w.wanted && elected()) {
+                out.fetched.arrive_expecting(sizeof mine.gate_and_up);
 #pragma unroll
-            for (int part = 0; part < 2; part++)
-                load_pack(mine.gate_and_up[part], job.tail[2], top, part * half + w.left, out.fetched);
-        }
-});
+                for (int part = 0; part < 2; part++)
+                    load_pack(mine.gate_and_up[part], job.tail[2], top, part * half + w.left, out.fetched);
+            }
+        });
         if (!w.wanted)
             return;
         out.wait_for_fetch();
         p.mark(2);
         if (job.tune & 64)
             return;
-        scale_by_weight(d[0], at, call.in[1]);
         slopes(d, mine, scales);
         __syncwarp();
 #pragma unroll
@@ -223,8 +220,7 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
                 const auto rounded = [&](int i, float inverse) {
                     return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
                 };
-                by_row.set(
-                    j, [&](int i) { return rounded(i, of_rows[part].inverse[i / 2]); });
+                by_row.set(j, [&](int i) { return rounded(i, of_rows[part].inverse[i / 2]); });
                 by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
             }
             const int left = w.left + part * half + 8 * first;
