@@ -27,7 +27,8 @@ static void add_chunk(iso_pass *pass, iso_tensor *hidden, int rows)
 static int head_rows(const iso_model *model)
 {
     const iso_backend *backend = model->runtime->backend;
-    int rows = backend->head_rows;
+    /* Long chunks spare the traffic of adding up the head's gradient, and a frozen head has none. */
+    int rows = backend->host_memory && !model->head->trained ? ISO_BLOCK : backend->head_rows;
     /* A small vocabulary's logits take little room, and are fastest in few pieces. */
     while ((size_t)rows * model->config.vocab < SMALL_LOGITS)
         rows *= 2;
