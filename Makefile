@@ -7,7 +7,7 @@ PYTHON := "$(VENV)/bin/python"
 C_FOLDERS := include src cli tools tests
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
-.PHONY: all configure demo test lint format sanitize bench venv clean
+.PHONY: all configure demo test lint format sanitize bench gpu-check venv clean
 # Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
 .NOTPARALLEL:
 
@@ -53,6 +53,12 @@ bench: PACKAGES += bench
 bench: all venv
 	cmake --build build -j $(JOBS) --target probe
 	$(PYTHON) bench/speed.py --cache "$(ISOBIT_CACHE)" $(BENCH_FLAGS)
+
+# The project's own environment has PyTorch for the CPU, so this takes the python3 on PATH.
+gpu-check: PACKAGES += test
+gpu-check: all
+	cmake --build build -j $(JOBS) --target probe test_ops
+	python3 bench/gpu.py $(BENCH_FLAGS)
 
 venv:
 	@scripts/venv.sh "$(VENV)"
