@@ -68,21 +68,28 @@ enum {
     ISO_NARROW_BLOCK_WORDS = ISO_LANES + ISO_BLOCK_WORDS * 2 * ISO_NARROW_BITS,
 };
 
-static inline iso_panels iso_panels_of(const iso_view *v)
+/* Without the pointers, so the view needs no memory yet. */
+static inline iso_panels iso_panel_sizes(const iso_view *v)
 {
     const bool narrow = v->type == ISO_WEIGHT_ROWS, tiled = v->type == ISO_COLUMN_PACK;
     const size_t words = ISO_CEIL_DIV(narrow ? v->cols : v->rows, 2);
-    iso_panels p = {.words = v->data, .narrow = narrow, .blocks = ISO_CEIL_DIV(words, ISO_BLOCK_WORDS)};
+    iso_panels p = {.narrow = narrow, .blocks = ISO_CEIL_DIV(words, ISO_BLOCK_WORDS)};
     p.depth = ISO_ROUND_UP(words, tiled ? ISO_BLOCK_WORDS : ISO_STRIP_WORDS);
     p.breadth = ISO_ROUND_UP(narrow ? v->rows : v->cols, ISO_PANEL);
     p.scale_blocks = tiled ? p.blocks : 1;
     p.panel_words = narrow ? p.blocks * ISO_LANES + p.depth * 2 * ISO_NARROW_BITS : p.depth * ISO_PANEL;
-    const size_t panels = p.breadth / ISO_PANEL, scales = panels * p.panel_words;
-    const size_t spills = scales + p.scale_blocks * p.breadth;
-    p.bytes =
-        spills * sizeof(iso_word) + narrow * panels * p.blocks * ISO_SPILL_EXCEPTIONS * sizeof(uint16_t);
-    if (v->data)
-        p.scales = (float *)(p.words + scales), p.spills = (uint16_t *)(p.words + spills);
+    const size_t panels = p.breadth / ISO_PANEL;
+    p.bytes = (panels * p.panel_words + p.scale_blocks * p.breadth) * sizeof(iso_word) +
+              narrow * panels * p.blocks * ISO_SPILL_EXCEPTIONS * sizeof(uint16_t);
+    return p;
+}
+
+static inline iso_panels iso_panels_of(const iso_view *v)
+{
+    iso_panels p = iso_panel_sizes(v);
+    p.words = v->data;
+    p.scales = (float *)(p.words + p.breadth / ISO_PANEL * p.panel_words);
+    p.spills = (uint16_t *)(p.scales + p.scale_blocks * p.breadth);
     return p;
 }
 
@@ -124,7 +131,7 @@ static inline size_t iso_cpu_view_bytes(const iso_view *view)
     if (!iso_is_packed(view->type))
         return iso_reference_bytes(view);
     if (iso_has_panels(view->type))
-        return iso_panels_of(view).bytes;
+        return iso_panel_sizes(view).bytes;
     const iso_slabs s = iso_slabs_of(view);
     return s.slabs * s.rows * (s.width + 1) * sizeof(iso_word);
 }

@@ -33,7 +33,7 @@ static workspace carve_workspace(const iso_call *call, carver *c)
 
 size_t iso_attention_scratch(const iso_call *call, int threads)
 {
-    carver c = {0};
+    carver c = {.measuring = true};
     carve_workspace(call, &c);
     return c.used * sizeof(float) * threads;
 }

@@ -38,7 +38,7 @@ static workspace carve_workspace(const iso_call *call, int thread, carver *c)
 
 size_t iso_attention_grad_scratch(const iso_call *call, int threads)
 {
-    carver c = {0};
+    carver c = {.measuring = true};
     carve_workspace(call, threads - 1, &c);
     return c.used * sizeof(float);
 }

@@ -44,15 +44,16 @@ V_INLINE int token_words(head_shape shape, int tokens)
     return shape.exact ? ISO_CEIL_DIV(tokens, 2) : tokens;
 }
 
-/* Takes `count` floats off the front of a scratch area. With a NULL base it only measures. */
+/* Takes `count` floats off the front of a scratch area. */
 typedef struct {
     float *base;
     size_t used;
+    bool measuring; /* there is no area yet */
 } carver;
 
 V_INLINE void *carve(carver *c, size_t count)
 {
-    float *taken = c->base ? c->base + c->used : NULL;
+    float *taken = c->measuring ? NULL : c->base + c->used;
     c->used += ISO_ROUND_UP(count, ISO_LANES);
     return taken;
 }
