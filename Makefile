@@ -47,7 +47,7 @@ sanitize: venv
 	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
 	cmake --build build/sanitize -j $(JOBS) --target all tests
 	ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
-	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -m 'not slow' $(PYTEST_FLAGS)
+	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
 
 bench: PACKAGES += bench
 bench: all venv
