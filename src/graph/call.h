@@ -104,6 +104,7 @@ typedef enum {
     ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
     ISO_OP_DX_SWIGLU_GRAD,  /* T  dy rows, weight columns, gate|up rows -> dgate|dup */
     ISO_OP_ROPE_PACK_HEADS, /*    qkv, positions, table -> head pack */
+    ISO_OP_PRODUCT_HEADS,   /*    x rows, weight rows, [bias], positions, table -> head pack */
     ISO_OP_COUNT
 } iso_op_kind;
 

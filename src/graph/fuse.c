@@ -78,7 +78,8 @@ static iso_step *merge(const fuser *f, iso_step merged, iso_step *first, iso_ste
     if (!f->backend->fuses(f->backend, &shapes))
         return second;
     usage_of(f, first->node.out[0])->readers--;
-    merged.parts[merged.part_count++] = second->parts[0];
+    for (int i = 0; i < second->part_count; i++)
+        merged.parts[merged.part_count++] = second->parts[i];
     first->part_count = second->part_count = 0;
     *home = merged;
     return home;
@@ -175,6 +176,24 @@ static iso_step *fuse_pair(const fuser *f, iso_step *second)
     return second;
 }
 
+/* Heads that are rotated and packed in one step may also join the product that makes them. */
+static iso_step *fuse_projection(const fuser *f, iso_step *heads)
+{
+    if (heads->kind != ISO_OP_ROPE_PACK_HEADS)
+        return heads;
+    iso_step *product = source_of(f, heads->node.in[0], heads);
+    if (!is_bare_product(product) || product->kind != ISO_OP_PRODUCT || !has_one_reader(f, heads->node.in[0]))
+        return heads;
+    iso_step merged = *product;
+    merged.kind = ISO_OP_PRODUCT_HEADS;
+    merged.node.op = heads->node.op;
+    merged.node.attrs = heads->node.attrs;
+    merged.node.in[3] = heads->node.in[1];
+    merged.node.in[4] = heads->node.in[2];
+    merged.node.out[0] = heads->node.out[0];
+    return merge(f, merged, product, heads, heads);
+}
+
 iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *steps)
 {
     fuser f = {backend, calloc(g->tensors.count + 1, sizeof(usage))};
@@ -187,7 +206,7 @@ iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *s
         if (!step->part_count)
             continue;
         const iso_node *node = step->parts[0];
-        iso_step *home = step->kind != ISO_OP_EMIT ? fuse_pair(&f, step)
+        iso_step *home = step->kind != ISO_OP_EMIT ? fuse_projection(&f, fuse_pair(&f, step))
                          : node->in[ISO_ADDEND]    ? fuse_add(&f, step)
                                                    : fuse_packs(&f, step);
         for (int i = 0; i < ISO_OUTPUTS; i++)
@@ -243,6 +262,7 @@ static const char *const names[ISO_OP_COUNT] = {
     [ISO_OP_PRODUCT_SWIGLU] = "product_swiglu",
     [ISO_OP_DX_SWIGLU_GRAD] = "dx_swiglu_grad",
     [ISO_OP_ROPE_PACK_HEADS] = "rope_pack_heads",
+    [ISO_OP_PRODUCT_HEADS] = "product_heads",
 };
 
 void iso_describe_step(const iso_step *step, char *text, size_t size)

@@ -1,5 +1,6 @@
 /* What happens to each head between the projection and attention: rotation, packing and caching.
  * SIZE is the head size, or 0 for any. */
+#include "backends/cuda/attention/turn.cuh"
 #include "backends/cuda/cache_layout.cuh"
 #include "backends/cuda/kernel.cuh"
 #include "backends/cuda/tail.cuh"
@@ -10,12 +11,6 @@ namespace
 {
 
 constexpr int THREADS = 256;
-
-/* One result of a turn. `sine` is negated for the channels of a head's first half. */
-__device__ float turned(float x, float partner, float cosine, float sine)
-{
-    return fmaf(x, cosine, partner * sine);
-}
 
 /* Rotates `count` values of `row`, from column `first` on, which with a SIZE starts a head. */
 template <int SIZE> __device__ void rotate(span<> &s, const iso_call &call, int row, int first, int count)
@@ -37,9 +32,7 @@ template <int SIZE> __device__ void rotate(span<> &s, const iso_call &call, int 
 #pragma unroll
             for (int i = 0; i < HALF; i++) {
                 float *pair = s.v + head * 2 * HALF + i;
-                const float a = pair[0], b = pair[HALF], sine = table.v[HALF + i] * sign;
-                pair[0] = turned(a, b, table.v[i], -sine);
-                pair[HALF] = turned(b, a, table.v[i], sine);
+                turn_pair(pair[0], pair[HALF], table.v[i], table.v[HALF + i] * sign);
             }
         }
     } else {
