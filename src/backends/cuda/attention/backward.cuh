@@ -33,6 +33,7 @@ template <typename Cores, typename Shape> struct query_gradient_memory {
     };
     panel queries[Shape::GROUPS][Shape::PANELS], d_out[Shape::GROUPS][Shape::PANELS];
     typename Cores::ring<stage, Shape>::memory ring;
+    unsigned next_task[2];
 };
 
 template <typename Cores, typename Shape>
@@ -50,7 +51,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
     auto &queries = shared.queries[group];
     auto &d_out = shared.d_out[group];
 
-    for_tasks<false>(h, scratch.by_queries, group, [&](const assignment &a) {
+    for_tasks<false>(h, scratch.by_queries, group, shared.next_task, [&](const assignment &a) {
         const int head = a.kv_head * scratch.by_queries.members + a.member;
         const auto load = [&](auto &loader, typename memory::stage &to, int index) {
             const int step = a.all.begin + index, row = step_row(a.run, step, nullptr),
@@ -79,8 +80,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
             if (!a.own.holds(step))
                 continue;
             fragment scores, ds;
-            Cores::dots(scores, queries, stage.keys);
-            Cores::dots(ds, d_out, stage.values);
+            Cores::dots(scores, queries, stage.keys, ds, d_out, stage.values);
 
             Cores::finish(scores, ds);
             rounded_weights weights;
@@ -115,6 +115,7 @@ template <typename Cores, typename Shape> struct key_gradient_memory {
     };
     panel keys[Shape::GROUPS][Shape::PANELS], values[Shape::GROUPS][Shape::PANELS];
     typename Cores::ring<stage, Shape>::memory ring;
+    unsigned next_task[2];
 };
 
 template <typename Cores, typename Shape>
@@ -133,7 +134,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
     auto &keys = shared.keys[group];
     auto &values = shared.values[group];
 
-    for_tasks<true>(h, scratch.by_keys, group, [&](const assignment &a) {
+    for_tasks<true>(h, scratch.by_keys, group, shared.next_task, [&](const assignment &a) {
         const int key_head = h.heads + a.kv_head, value_head = key_head + h.kv_heads;
         const auto load = [&](auto &loader, typename memory::stage &to, unsigned index) {
             const unsigned each = a.all.end - a.all.begin;
@@ -165,8 +166,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                 if (!a.own.holds(step))
                     continue;
                 fragment p, ds;
-                Cores::dots(p, keys, stage.queries);
-                Cores::dots(ds, values, stage.d_out);
+                Cores::dots(p, keys, stage.queries, ds, values, stage.d_out);
                 Cores::finish(p, ds);
                 rounded_weights for_values, for_keys;
                 if (quick.holds(step)) {

@@ -61,6 +61,7 @@ template <typename Cores, typename Shape> struct forward_memory {
     };
     panel queries[Shape::GROUPS][Shape::PANELS];
     typename Cores::ring<stage, Shape>::memory ring;
+    unsigned next_task[2];
 };
 
 template <typename Cores, typename Shape>
@@ -76,7 +77,7 @@ __global__ __launch_bounds__(Shape::THREADS,
     const int group = warp_uniform(threadIdx.x / GROUP);
     auto &queries = shared.queries[group];
 
-    for_tasks<false>(h, in.list, group, [&](const assignment &a) {
+    for_tasks<false>(h, in.list, group, shared.next_task, [&](const assignment &a) {
         const int head = a.kv_head * in.list.members + a.member;
         const auto load = [&](auto &loader, typename memory::stage &to, int index) {
             const int step = a.all.begin + index;

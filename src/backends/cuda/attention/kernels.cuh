@@ -37,8 +37,8 @@ struct carver {
     task_list take_list(const iso_call &call, int groups, bool by_keys)
     {
         const int members = by_keys ? 1 : call.attrs.heads.heads / call.attrs.heads.kv_heads;
-        return {take<int>(1), take<task>(task_list::capacity(call.in[1], members, groups)), members, groups,
-                by_keys};
+        return {take<task_list::progress>(1), take<task>(task_list::capacity(call.in[1], members, groups)),
+                members, groups, by_keys};
     }
 };
 

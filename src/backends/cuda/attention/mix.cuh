@@ -2,18 +2,10 @@
 #pragma once
 
 #include "backends/cuda/attention/panel.cuh"
+#include "backends/cuda/roots.cuh"
 
 namespace iso::attention
 {
-
-/* 1 / scale, correctly rounded: the compiler's sequence, less the test for an exponent that no peak scale
- * has. */
-ISO_DEVICE float inverse_of_peak_scale(float scale)
-{
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
-    return fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
-}
 
 /* The low halves of two sums with a rounder. */
 ISO_DEVICE uint32_t low_halves(float first, float second)
@@ -90,7 +82,7 @@ struct rounded_weights {
     ISO_DEVICE float set_scale(int side, float peak)
     {
         scale[side] = iso_peak_scale(peak);
-        return inverse_of_peak_scale(scale[side]);
+        return reciprocal(scale[side]);
     }
 };
 

@@ -83,8 +83,9 @@ struct warp_cores {
         return rows;
     }
 
-    template <int PANELS>
-    static ISO_DEVICE void dots(fragment &sums, const panel (&rows)[PANELS], const panel (&columns)[PANELS])
+    template <int PANELS, typename... More>
+    static ISO_DEVICE void dots(fragment &sums, const panel (&rows)[PANELS], const panel (&columns)[PANELS],
+                                More &...more)
     {
         const int lane = threadIdx.x % 32, row = threadIdx.x % GROUP / 32 * 16 + lane % 16;
 #pragma unroll
@@ -98,6 +99,8 @@ struct warp_cores {
                 multiply(sums + 8 * n, a, b, k);
             }
         }
+        if constexpr (sizeof...(more) > 0)
+            dots(more...);
     }
 
     static ISO_DEVICE void mix(fragment &sums, const fragment_pairs &weights, const panel &values)

@@ -59,7 +59,7 @@ ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scra
             for (int distance = 4; distance < 32; distance *= 2)
                 scale[k] = iso_max_abs(__shfl_xor_sync(ALL_LANES, scale[k], distance), scale[k]);
             scale[k] = iso_peak_scale(scale[k]);
-            inverse[k] = inverse_of_peak_scale(scale[k]);
+            inverse[k] = reciprocal(scale[k]);
         }
         if (first_token == 0) {
             *(float2 *)&channel_scales->slots[column_floats::slot(channel)] = {scale[0], scale[1]};
@@ -107,7 +107,7 @@ template <int PANELS> struct query_row {
             peak = iso_max_abs(x[n].y, iso_max_abs(x[n].x, peak));
         }
         peak = across_quad(peak, [](float a, float b) { return iso_max_abs(a, b); });
-        const float scale = iso_value_scale(squares.total(), peak), inverse = inverse_of_peak_scale(scale);
+        const float scale = iso_value_scale(squares.total(), peak), inverse = reciprocal(scale);
 
 #pragma unroll
         for (int n = 0; n < PAIRS; n++) {

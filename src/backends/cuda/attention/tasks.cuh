@@ -2,8 +2,8 @@
  * A task is a few consecutive units of one document and one key head, which can share what they stream. */
 #pragma once
 
+#include "backends/cuda/attention/panel.cuh"
 #include "backends/cuda/attention/scores.cuh"
-
 namespace iso::attention
 {
 
@@ -16,7 +16,10 @@ struct alignas(16) task {
 
 /* The tasks of one key head, longest first, since documents' lengths are known only on the device. */
 struct task_list {
-    int *count;
+    struct progress {
+        unsigned count;   /* of tasks */
+        unsigned claimed; /* tasks of any key head, beyond those that are dealt out */
+    } * state;
     task *tasks;
     int members; /* units in a run */
     int groups;  /* the most units in a task */
@@ -58,7 +61,7 @@ struct task_list {
                 end += threadIdx.x >= distance ? earlier : 0;
             }
             if (threadIdx.x == 31)
-                *count = end;
+                *state = {(unsigned)end, 0};
             for (int n = SHARE - 1; n >= 0; n--)
                 own[n] = end -= own[n];
         }
@@ -94,17 +97,24 @@ struct assignment {
     }
 };
 
-/* Calls `work(assignment)` for each of this block's tasks. Blocks take them back and forth, for balance. */
+/* Calls `work(assignment)` for each of this block's tasks. The first two are dealt out back and forth, and
+ * the rest go to whichever block is free. `next` is shared memory. */
 template <bool BY_KEYS, typename Work>
-ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, Work work)
+ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, unsigned (&next)[2],
+                          Work work)
 {
     const auto steps_of = [&](const iso_run &run) {
         return BY_KEYS ? queries_seeing(h, run) : keys_seen_by(h, run);
     };
     for (unsigned round = 0;; round++) {
-        const unsigned item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (threadIdx.x == 0)
+            next[round % 2] = round == 0   ? blockIdx.x
+                              : round == 1 ? 2 * gridDim.x - 1 - blockIdx.x
+                                           : 2 * gridDim.x + atomicAdd(&list.state->claimed, 1);
+        __syncthreads();
+        const unsigned item = warp_uniform(next[round % 2]);
         const unsigned index = item / h.kv_heads;
-        if (index >= __ldg(list.count))
+        if (index >= __ldg(&list.state->count))
             return;
         const task t = list.tasks[index];
         assignment a = {(int)(item - index * h.kv_heads), t.member + min(group, t.units - 1), t.first_run,
@@ -116,7 +126,7 @@ ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, 
         a.run.count = group < t.units ? min(a.run.count, ISO_RUN - a.run.position % ISO_RUN) : 0;
         a.own = group < t.units ? steps_of(a.run) : steps{0, 0};
         a.all = steps_of(t.span);
-        __syncthreads();
+
         work(a);
     }
 }

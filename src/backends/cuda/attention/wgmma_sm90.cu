@@ -28,20 +28,10 @@ struct group_cores {
         return window_map(on, rows);
     }
 
-    template <int PANELS>
-    static ISO_DEVICE void dots(fragment &sums, const panel (&rows)[PANELS], const panel (&columns)[PANELS])
+    template <typename... Operands> static ISO_DEVICE void dots(Operands &...operands)
     {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-        asm volatile(WGMMA "%32, %33, 0, 1, 1, 0, 0;"
-                     : SUMS("=f", sums)
-                     : "l"(descriptor(rows, 0)), "l"(descriptor(columns, 0)));
-#pragma unroll
-        for (int k = 1; k < 4 * PANELS; k++) {
-            const int offset = k / 4 * sizeof(panel) + k % 4 * 32;
-            asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;"
-                         : SUMS("+f", sums)
-                         : "l"(descriptor(rows, offset)), "l"(descriptor(columns, offset)));
-        }
+        start_dots(operands...);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
@@ -76,6 +66,24 @@ struct group_cores {
     }
 
   private:
+    template <int PANELS, typename... More>
+    static ISO_DEVICE void start_dots(fragment &sums, const panel (&rows)[PANELS],
+                                      const panel (&columns)[PANELS], More &...more)
+    {
+        asm volatile(WGMMA "%32, %33, 0, 1, 1, 0, 0;"
+                     : SUMS("=f", sums)
+                     : "l"(descriptor(rows, 0)), "l"(descriptor(columns, 0)));
+#pragma unroll
+        for (int k = 1; k < 4 * PANELS; k++) {
+            const int offset = k / 4 * sizeof(panel) + k % 4 * 32;
+            asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;"
+                         : SUMS("+f", sums)
+                         : "l"(descriptor(rows, offset)), "l"(descriptor(columns, offset)));
+        }
+        if constexpr (sizeof...(more) > 0)
+            start_dots(more...);
+    }
+
     /* Keeps the compiler from reading sums before this point. */
     static ISO_DEVICE void pin(fragment &sums)
     {
@@ -92,8 +100,8 @@ struct group_cores {
 };
 
 const forward_kernel<group_cores, shape<64, 2, 2, 4>> forward_64;
-const backward_kernel<group_cores, shape<64, 2, 2, 3>, shape<64, 3, 1, 4>> backward_64;
 const forward_kernel<group_cores, shape<128, 3, 1, 4>> forward_128;
+const backward_kernel<group_cores, shape<64, 2, 2, 3>, shape<64, 3, 1, 4>> backward_64;
 const backward_kernel<group_cores, shape<128, 2, 1, 3>, shape<128, 2, 1, 3>> backward_128;
 
 } // namespace
