@@ -48,12 +48,18 @@ V_INLINE __m256i half_integers(__m256i q)
     return _mm256_andnot_si256(_mm256_add_epi16(moves, moves), _mm256_add_epi16(q, moves));
 }
 
+/* A cast to integers here would have gcc 12 keep two copies of every accumulator that ends in it. */
+V_INLINE __m256 from_int(__m256 a)
+{
+    __asm__("vcvtdq2ps %1, %0" : "=x"(a) : "x"(a));
+    return a;
+}
+
 UNARY_OP(v_sqrt, x, _mm256_sqrt_ps(x))
 UNARY_OP(v_ceil, x, _mm256_ceil_ps(x))
-UNARY_OP(v_from_int, x, _mm256_cvtepi32_ps(INTS(x)))
+UNARY_OP(v_from_int, x, from_int(x))
 UNARY_OP(v_floor_int, x, BITS(_mm256_cvttps_epi32(_mm256_floor_ps(x))))
 UNARY_OP(v_half_integers, x, BITS(half_integers(INTS(x))))
-INT_OP(multiply_pairs, madd_epi16)
 INT_OP(is_greater, cmpgt_epi32)
 
 V_INLINE __m256i first_lanes(int count)
@@ -127,14 +133,18 @@ V_INLINE vec v_if_less(vec a, vec b, vec then, vec otherwise)
                  _mm256_blendv_ps(otherwise.high, then.high, less.high)};
 }
 
-V_INLINE vec v_add_int(vec a, vec b);
+/* With intrinsics, gcc 12 regroups the sums, and copies or spills the accumulators in every round. */
+V_INLINE __m256 dot_half(__m256 sum, __m256 a, __m256 b)
+{
+    __m256 product;
+    __asm__("vpmaddwd %2, %1, %0" : "=x"(product) : "x"(a), "x"(b));
+    __asm__("vpaddd %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(product));
+    return sum;
+}
 
 V_INLINE vec v_dot(vec sum, vec a, vec b)
 {
-    sum = v_add_int(sum, multiply_pairs(a, b));
-    /* Stops the compiler from regrouping the sums, which spills them. */
-    __asm__("" : "+x"(sum.low), "+x"(sum.high));
-    return sum;
+    return (vec){dot_half(sum.low, a.low, b.low), dot_half(sum.high, a.high, b.high)};
 }
 
 V_INLINE __m256 pair_half(__m256 a, __m256 b)

@@ -30,7 +30,6 @@ enum { MICRO_ROWS = 8, MICRO_VECS = 2 };
 
 UNARY_OP(v_sqrt, a, _mm512_sqrt_ps(a))
 UNARY_OP(v_ceil, a, _mm512_ceil_ps(a))
-UNARY_OP(v_from_int, a, _mm512_cvtepi32_ps(INTS(a)))
 UNARY_OP(v_floor_int, a, BITS(_mm512_cvt_roundps_epi32(a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)))
 
 V_INLINE __mmask16 first_lanes(int count)
@@ -84,15 +83,24 @@ V_INLINE vec v_if_less(vec a, vec b, vec then, vec otherwise)
     return _mm512_mask_blend_ps(_mm512_cmplt_epi32_mask(INTS(a), INTS(b)), otherwise, then);
 }
 
+/* With intrinsics, gcc 12 copies every accumulator in every round. */
 V_INLINE vec v_dot(vec sum, vec a, vec b)
 {
 #ifdef __AVX512VNNI__
-    /* With the intrinsic, gcc 12 copies every accumulator in every round. */
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
 #else
-    return BITS(_mm512_add_epi32(INTS(sum), _mm512_madd_epi16(INTS(a), INTS(b))));
+    vec product;
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(a), "v"(b));
+    __asm__("vpaddd %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(product));
 #endif
+    return sum;
+}
+
+/* A cast to integers here would have the same effect. */
+V_INLINE vec v_from_int(vec a)
+{
+    __asm__("vcvtdq2ps %1, %0" : "=v"(a) : "v"(a));
+    return a;
 }
 
 V_INLINE vec v_pair(vec a, vec b)

@@ -9,7 +9,7 @@ V_INLINE void multiply_micro(bool exact, bool continues, int vecs, broadcast a, 
         UNROLLED (int j = 0; j < vecs; j++)
             sums[i][j] = !exact && continues ? v_load(c + i * c_step + j * ISO_LANES) : v_zero();
     const iso_word *down = a.words;
-    for (int w = 0; w < depth; w++, down += a.word_step, b += b_step)
+    TWICE_UNROLLED (int w = 0; w < depth; w++, down += a.word_step, b += b_step)
         v_multiply_step(exact, MICRO_ROWS, vecs, down, a.row_step, b, sums);
     UNROLLED (int i = 0; i < MICRO_ROWS; i++)
         UNROLLED (int j = 0; j < vecs; j++)
