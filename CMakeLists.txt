@@ -15,7 +15,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fno-fast-math;-ffp-contract=off;-f
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 add_compile_definitions(_GNU_SOURCE ISOBIT_VERSION="${PROJECT_VERSION}")
 if(ISOBIT_SANITIZE)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1>")
   add_link_options("$<$<LINK_LANGUAGE:C>:-fsanitize=address,undefined>")
 endif()
 
