@@ -15,6 +15,7 @@ typedef struct {
     const float *a_scales, *b_scales;
     size_t a_panel; /* words from one panel, or 32 rows, to the next */
     int index, strips;
+    int strip_words; /* fewer than a strip's only in a very short sum, such as an adapter's */
     bool fresh;
     bool late; /* what is fetched for the next area from now on is still in the cache by then */
 } block;
@@ -47,6 +48,7 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
     const int row_step = columns ? 1 : ISO_BLOCK_WORDS, word_step = columns ? ISO_PANEL : 1;
     const iso_word *a =
         k->a + (columns ? row / ISO_PANEL * k->a_panel + row % ISO_PANEL : (size_t)row * row_step);
+    const int words = k->strip_words;
     vec sums[MICRO_ROWS][MICRO_VECS];
     UNROLLED (int i = 0; i < MICRO_ROWS; i++)
         UNROLLED (int j = 0; j < MICRO_VECS; j++)
@@ -61,7 +63,7 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
             __builtin_prefetch(ahead.b, 0, 2);
         }
         if (!fix) {
-            TWICE_UNROLLED (int w = 0; w < ISO_STRIP_WORDS; w++)
+            TWICE_UNROLLED (int w = 0; w < words; w++)
                 v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL,
                                 sums);
             continue;
@@ -130,8 +132,8 @@ V_INLINE void join_block(bool columns, bool winograd, const block *k, const bloc
         correct_rows(k->a, at.rows, k->strips, fix.rows);
     for (int panel = 0, first = 0; first < at.cols; panel++, first += ISO_PANEL) {
         wide_block wide;
-        const iso_word *words =
-            iso_read_block(b, at.col + first, k->index, 0, k->strips * ISO_STRIP_WORDS, wide);
+        const iso_word *words = iso_read_block(b, at.col + first, k->index, 0,
+                                               k->strips * ISO_ROUND_UP(k->strip_words, ISO_LANES), wide);
         if (winograd)
             correct_panels(words, 0, ISO_PANEL, k->strips, fix.cols);
         fetcher ahead = {next->a + panel * next->a_panel, next->b + panel * b->panel_words};
@@ -194,10 +196,13 @@ void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, a
         join_few_rows(a, &panels, at, first, end, fresh, tile);
         return;
     }
-    const bool winograd = MICRO_VECS > 1 && cpu->winograd && at.rows >= ISO_LANES;
+    const int strip_words = columns ? ISO_STRIP_WORDS : ISO_MIN(ISO_STRIP_WORDS, ISO_CEIL_DIV(a->cols, 2));
+    const bool winograd =
+        MICRO_VECS > 1 && cpu->winograd && at.rows >= ISO_LANES && strip_words == ISO_STRIP_WORDS;
     for (int n = first; n < end; n++) {
         block k = block_of(a, &panels, at, n);
         k.fresh = fresh && n == first;
+        k.strip_words = strip_words;
         k.late = n + 4 >= (int)panels.blocks;
         if (!columns && n + 1 == end)
             k.b_scales = panels.scales + at.col;
