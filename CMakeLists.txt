@@ -28,9 +28,11 @@ pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/backends/cpu/kernels/")
-add_library(isobit STATIC ${sources})
-target_include_directories(isobit PUBLIC include PRIVATE src)
-target_link_libraries(isobit PUBLIC PkgConfig::LIBRARIES ${CSV_LIBRARY} Threads::Threads m ${CMAKE_DL_LIBS})
+set(dependencies PkgConfig::LIBRARIES ${CSV_LIBRARY} Threads::Threads m ${CMAKE_DL_LIBS})
+add_library(objects OBJECT ${sources})
+target_include_directories(objects PRIVATE include src)
+target_link_libraries(objects PRIVATE ${dependencies})
+set(objects $<TARGET_OBJECTS:objects>)
 
 # The vector kernels are one source, compiled once for each instruction set and chosen at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -42,9 +44,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_library(kernels_${isa} OBJECT ${sources})
     target_include_directories(kernels_${isa} PRIVATE include src)
     target_compile_options(kernels_${isa} PRIVATE ${${isa}})
-    target_sources(isobit PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+    list(APPEND objects $<TARGET_OBJECTS:kernels_${isa}>)
   endforeach()
 endif()
+
+add_library(isobit STATIC ${objects})
+target_include_directories(isobit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(isobit PUBLIC "$<BUILD_INTERFACE:${dependencies}>")
+
+add_library(shared SHARED ${objects})
+set_target_properties(shared PROPERTIES OUTPUT_NAME isobit)
+target_link_libraries(shared PRIVATE ${dependencies})
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
@@ -61,6 +71,7 @@ set_target_properties(probe PROPERTIES OUTPUT_NAME isobit-probe)
 target_link_libraries(probe PRIVATE cli)
 
 include(cmake/cuda.cmake)
+include(cmake/install.cmake)
 
 if(CMOCKA_FOUND)
   enable_testing()

@@ -7,7 +7,7 @@ PYTHON := "$(VENV)/bin/python"
 C_FOLDERS := include src cli tools tests
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
-.PHONY: all configure demo test lint format sanitize bench gpu-check venv clean
+.PHONY: all configure demo test lint format sanitize bench gpu-check wheel test-wheel venv clean
 # Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
 .NOTPARALLEL:
 
@@ -33,13 +33,15 @@ lint: configure venv
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
-	shellcheck .ci/run $(shell find scripts examples -name '*.sh')
+	$(PYTHON) scripts/api.py | diff -u docs/api.md -
+	shellcheck .ci/run $(shell find scripts examples tests -name '*.sh')
 	find $(C_FOLDERS) -name '*.c' | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 
 format: PACKAGES += lint
 format: configure venv
 	@clang-format -i $(C_FILES)
 	$(PYTHON) -m ruff format .
+	$(PYTHON) scripts/api.py >docs/api.md
 
 sanitize: venv
 	@scripts/packages.sh build test
@@ -60,8 +62,16 @@ gpu-check: all
 	cmake --build build -j $(JOBS) --target probe test_ops
 	python3 bench/gpu.py $(BENCH_FLAGS)
 
+wheel:
+	@scripts/packages.sh build python
+	scripts/wheel.sh dist
+
+test-wheel: PACKAGES += python
+test-wheel: all
+	tests/wheel.sh
+
 venv:
 	@scripts/venv.sh "$(VENV)"
 
 clean:
-	rm -rf build
+	rm -rf build build-wheel

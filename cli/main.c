@@ -29,7 +29,8 @@ static void print_help(FILE *stream)
           stream);
     for (int i = 0; COMMANDS[i].name; i++)
         fprintf(stream, "  %-10s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
-    fputs("\nisobit COMMAND --help lists a command's options; isobit --version shows the version.\n", stream);
+    fputs("\nThe isobit that pip installs also has export, which writes GGUF.\n", stream);
+    fputs("isobit COMMAND --help lists a command's options; isobit --version shows the version.\n", stream);
 }
 
 static int run(int argc, const char **argv)
@@ -52,6 +53,8 @@ static int run(int argc, const char **argv)
     for (int i = 0; COMMANDS[i].name; i++)
         if (strcmp(name, COMMANDS[i].name) == 0)
             return COMMANDS[i].run(argc, argv);
+    if (strcmp(name, "export") == 0)
+        return cli_usage_error("export is in the isobit that pip installs, with its gguf extra");
     return cli_usage_error("there is no command \"%s\"; isobit --help lists them", name);
 }
 

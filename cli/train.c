@@ -1,5 +1,6 @@
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "commands.h"
 #include "output.h"
@@ -36,12 +37,14 @@ int cli_train(int argc, const char **argv)
 {
     static cli_settings flags;
     cli_shared shared = {0};
-    const char *recipe = NULL;
+    const char *recipe = NULL, *report_to = "none";
     bool json = false;
     const cli_option options[] = {
         {"recipe", CLI_STRING, &recipe, "FILE",
          "a JSON object of settings, or a run's run.json; flags win over it"},
         {"json", CLI_FLAG, &json, NULL, "print one object for each step, with its seconds"},
+        {"report-to", CLI_STRING, &report_to, "NAMES",
+         "tensorboard or wandb, in the isobit that pip installs"},
         {"Inputs:", CLI_GROUP, cli_settings_table(&flags, CLI_ROLE(INPUT))},
         {"The run's folder:", CLI_GROUP, cli_settings_table(&flags, CLI_ROLE(FOLDER))},
         {"The recipe:", CLI_GROUP, cli_settings_table(&flags, CLI_ROLE(RECIPE) | CLI_ROLE(SHORTHAND))},
@@ -50,6 +53,9 @@ int cli_train(int argc, const char **argv)
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL --data PATH --out FOLDER [OPTION...]", options));
+    if (strcmp(report_to, "none") != 0)
+        return cli_usage_error(
+            "--report-to needs the isobit that pip installs, and --out on the command line");
     iso_settings *settings;
     iso_runtime *runtime = NULL;
     int code = cli_open_settings(&flags, &settings);

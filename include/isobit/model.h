@@ -51,6 +51,18 @@ ISO_API void iso_model_close(iso_model *model);
 
 ISO_API iso_model_info iso_model_describe(const iso_model *model);
 
+/* What another program needs to know to run the model, with its family's defaults filled in. */
+typedef struct {
+    const char *family; /* "llama", "mistral", "qwen2" or "qwen3" */
+    int width, ffn_width, layers, heads, kv_heads, head_size;
+    int window; /* the fewest keys that any layer limits a query to; 0 if none does */
+    double norm_eps, rope_theta;
+    double rope_magnitude;    /* multiplies cosines and sines */
+    float rope_divisors[128]; /* of the frequency of each pair of channels; 1 without RoPE scaling */
+} iso_architecture;
+
+ISO_API void iso_model_architecture(const iso_model *model, iso_architecture *architecture);
+
 /* Writes model.safetensors, and the config and tokenizer files beside it, into an existing folder; or
  * with an adapter, adapter_model.safetensors, adapter_config.json and the tokenizer files.
  * `sha256` receives the weights file's digest in hex. */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "arith/control.h"
+#include "models/rope.h"
 
 /* Norms, then weights, each with a bias or a pair of factors or both. */
 enum { PARAMETERS_PER_LAYER = 3 + 4 * 4, OTHER_PARAMETERS = 1 + 2 * 3 };
@@ -216,4 +217,16 @@ iso_model_info iso_model_describe(const iso_model *model)
             info.adapter_parameters += model->adapter.rank && p->learns ? count : 0;
         }
     return info;
+}
+
+void iso_model_architecture(const iso_model *model, iso_architecture *architecture)
+{
+    const iso_model_config *c = &model->config;
+    int window = 0;
+    for (int i = 0; i < c->layers; i++)
+        if (c->window[i] && (!window || c->window[i] < window))
+            window = c->window[i];
+    *architecture = (iso_architecture){c->family,   c->width,     c->ffn_width, c->layers,  c->heads,
+                                       c->kv_heads, c->head_size, window,       c->norm_eps};
+    iso_rope_describe(c, architecture);
 }

@@ -44,6 +44,20 @@ static double magnitude(const iso_rope_config *r)
                                : (growth * r->mscale + 1) / (growth * r->mscale_all_dim + 1);
 }
 
+void iso_rope_describe(const iso_model_config *config, iso_architecture *architecture)
+{
+    _Static_assert(ISO_COUNT(architecture->rope_divisors) == ISO_MAX_HEAD_SIZE / 2, "one for each pair");
+    const iso_rope_config *r = &config->rope;
+    const int half = config->head_size / 2;
+    architecture->rope_theta = r->theta;
+    architecture->rope_magnitude = magnitude(r);
+    for (int pair = 0; pair < half; pair++) {
+        const double share =
+            stretched_share(r, config->head_size, pair, iso_wide_pow(r->theta, -(double)pair / half));
+        architecture->rope_divisors[pair] = (float)(1 / (1 - share + share / r->factor));
+    }
+}
+
 iso_status iso_rope_table(const iso_model *model, int positions, iso_buffer *table)
 {
     const iso_rope_config *r = &model->config.rope;

@@ -184,6 +184,8 @@ static iso_status train(training *run, iso_runtime *runtime, iso_train_result *r
         return ISO_OK;
     ISO_TRY(iso_job_open_trainer(job));
     ISO_TRY(check_room(run));
+    if (run->earlier && !resuming && iso_job_should_stop(job))
+        return iso_fail(ISO_STOPPED, "stopped before the run in %s was replaced", job->recipe.out);
     ISO_TRY(prepare_folder(run, resuming));
     const iso_status status = take_steps(run);
     return explain_ending(run,

@@ -39,6 +39,9 @@ static iso_status open_cuda(int index, iso_backend **backend)
     if (!named)
         ISO_TRY(find_module(beside, sizeof beside));
     void *module = dlopen(named ? named : beside, RTLD_NOW | RTLD_LOCAL);
+    /* A program with the static library inside has it on its library path, as the installed command does. */
+    if (!module && !named)
+        module = dlopen("libisobit-cuda.so", RTLD_NOW | RTLD_LOCAL);
     iso_cuda_open_function *open = module ? (iso_cuda_open_function *)dlsym(module, "iso_cuda_open") : NULL;
     if (!open)
         return iso_fail(

@@ -20,7 +20,7 @@ static const struct {
 };
 
 static const char *const compressed[] = {"gz", "zst", "bz2", "xz", "zip", NULL};
-static const char *const binary_tables[] = {"parquet", "arrow", "xlsx", "xls", "ods", NULL};
+static const char *const binary_tables[] = {"arrow", "xlsx", "xls", "ods", NULL};
 
 static const char *const split_names[][6] = {
     [ISO_SPLIT_TRAIN] = {"train", "training"},
@@ -146,6 +146,11 @@ iso_status iso_data_format_of(const char *path, const char *requested, const cha
     const char *extension = extension_of(path);
     if (is_among(extension, strlen(extension), compressed))
         return iso_fail(ISO_UNSUPPORTED, "%s is compressed; unpack it first", path);
+    if (!strcasecmp(extension, "parquet"))
+        return iso_fail(ISO_UNSUPPORTED,
+                        "%s: .parquet files are not read by the C library; use the isobit that pip installs, "
+                        "or export the rows as JSON Lines or CSV",
+                        path);
     if (is_among(extension, strlen(extension), binary_tables))
         return iso_fail(ISO_UNSUPPORTED, "%s: .%s files are not read; export the rows as JSON Lines or CSV",
                         path, extension);
