@@ -12,7 +12,8 @@ typedef enum {
     ISO_FOR_DITHER,
     ISO_FOR_MOMENTS,
     ISO_FOR_SAMPLE,
-    ISO_FOR_ADAPTER
+    ISO_FOR_ADAPTER,
+    ISO_FOR_DROPOUT
 } iso_purpose;
 
 typedef struct {

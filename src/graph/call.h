@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "arith/formulas.h"
+#include "arith/terms.h"
 #include "isobit/status.h"
 
 /* Every tensor is a matrix. The first four types are dense and row-major on every back end.
@@ -99,6 +100,9 @@ typedef enum {
     ISO_OP_SQUARES,        /*    gradient -> a sum of squares for each chunk, from out[0][offset] on */
     ISO_OP_CLIP,           /*    chunk sums -> norm and factor */
     ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, v, in place */
+    ISO_OP_EXPRESSION,     /* T  up to five operands, each whole or one row or column -> its values */
+    ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
+    ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
 
     /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
     ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
@@ -131,6 +135,9 @@ typedef struct {
     int offset;
     bool inverse; /* RoPE turns the other way */
     bool decays;
+    bool largest;                     /* a remap or a reduction takes that instead of the sum */
+    int run, units;                   /* a remap's values in a unit, and units in an example of its input */
+    const iso_expression *expression; /* in the host's memory */
 } iso_attrs;
 
 typedef struct iso_call {

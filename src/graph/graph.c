@@ -12,6 +12,9 @@ void iso_graph_free(iso_graph *g)
         free(g->tensors.items[i]);
     for (size_t i = 0; i < g->nodes.count; i++)
         free(g->nodes.items[i]);
+    for (size_t i = 0; i < g->expressions.count; i++)
+        free(g->expressions.items[i]);
+    free(g->expressions.items);
     free(g->tensors.items);
     free(g->nodes.items);
     free(g->uses.items);
@@ -50,6 +53,11 @@ iso_tensor *iso_tensor_along(iso_graph *g, iso_type type, const iso_tensor *like
     iso_tensor *t = iso_tensor_new(g, type, like->rows, cols);
     t->axis = like->axis;
     return t;
+}
+
+iso_tensor *iso_tensor_like(iso_graph *g, const iso_tensor *like)
+{
+    return iso_tensor_along(g, ISO_F32, like, like->cols);
 }
 
 iso_tensor *iso_external(iso_graph *g, const char *name, iso_type type, int rows, int cols, void *const *home)

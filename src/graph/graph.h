@@ -67,7 +67,9 @@ struct iso_graph {
     ISO_ARRAY(iso_tensor *) tensors;
     ISO_ARRAY(iso_node *) nodes;
     ISO_ARRAY(iso_use) uses;
+    ISO_ARRAY(iso_expression *) expressions;
     uint32_t sites;
+    bool collects;    /* its builder adds what flows to a parameter to the gradients of its uses */
     bool remakes;     /* marks new tensors as remade */
     bool cuts_groups; /* a group may be suspended, so new uses need a chain */
     /* The nodes before this one may run several times, once for each micro-batch. 0 if nothing repeats. */
@@ -81,6 +83,7 @@ __attribute__((format(printf, 2, 3))) iso_tensor *iso_graph_fail(iso_graph *g, c
 iso_tensor *iso_tensor_new(iso_graph *g, iso_type type, int rows, int cols);
 /* With the rows and the axis of `like`. */
 iso_tensor *iso_tensor_along(iso_graph *g, iso_type type, const iso_tensor *like, int cols);
+iso_tensor *iso_tensor_like(iso_graph *g, const iso_tensor *like); /* in f32 */
 iso_tensor *iso_external(iso_graph *g, const char *name, iso_type type, int rows, int cols,
                          void *const *home);
 

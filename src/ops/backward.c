@@ -9,7 +9,7 @@ bool iso_wants_gradient(iso_tensor *t)
 void iso_flow(iso_graph *g, iso_tensor *t, iso_tensor *gradient)
 {
     t = iso_origin(t);
-    if (t->needs_grad && t->storage == ISO_EXTERNAL)
+    if (t->needs_grad && t->storage == ISO_EXTERNAL && !g->collects)
         iso_graph_fail(g, "parameter \"%s\" is trained, but this use of it has no gradient rule", t->name);
     else if (t->needs_grad)
         t->grad = t->grad ? iso_add(g, t->grad, gradient) : gradient;

@@ -103,15 +103,19 @@ static const iso_op dx_op = {ISO_OP_PRODUCT_DX, true, weight_product};
 static const iso_op dw_op = {ISO_OP_PRODUCT_DW, false, token_product};
 static const iso_op column_sums_op = {ISO_OP_COLUMN_SUMS, false, column_sums};
 
+void iso_flow_column_sums(iso_graph *g, iso_tensor *dy, iso_tensor *parameter, uint32_t site)
+{
+    iso_tensor *sums = iso_tile_sums_for(g, dy, dy->cols);
+    iso_append(g, (iso_node){&column_sums_op, .in = {dy}, .out = {sums}});
+    iso_flow_tiles(g, sums, dy->axis, parameter, site);
+}
+
 static void linear_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 {
     iso_tensor *x = node->in[0], *weight = node->in[1], *bias = node->in[2];
     iso_gradient_packs(g, dy, node->site);
-    if (iso_wants_gradient(bias)) {
-        iso_tensor *sums = iso_tile_sums_for(g, dy, dy->cols);
-        iso_append(g, (iso_node){&column_sums_op, .in = {dy}, .out = {sums}});
-        iso_flow_tiles(g, sums, dy->axis, bias, node->site);
-    }
+    if (iso_wants_gradient(bias))
+        iso_flow_column_sums(g, dy, bias, node->site);
     if (iso_wants_gradient(weight)) {
         iso_tensor *columns = iso_column_pack(g, iso_recall(g, x));
         iso_append_use(g, (iso_node){&dw_op, .in = {dy->grad_columns, columns}}, iso_origin(weight),

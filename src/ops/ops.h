@@ -3,6 +3,7 @@
 #define ISO_OPS_OPS_H
 
 #include "graph/graph.h"
+#include "isobit/trainer.h"
 
 iso_tensor *iso_add(iso_graph *g, iso_tensor *a, iso_tensor *b);
 iso_tensor *iso_multiply(iso_graph *g, iso_tensor *a, iso_tensor *b);
@@ -10,6 +11,17 @@ iso_tensor *iso_times(iso_graph *g, iso_tensor *x, float factor);
 iso_tensor *iso_silu(iso_graph *g, iso_tensor *x);
 /* silu(gate) * up, where x is gate and then up, each padded with zeros from `width` to whole blocks. */
 iso_tensor *iso_swiglu(iso_graph *g, iso_tensor *x, int width);
+
+/* These fill `y`, which may be an operand. Only the first four operands get gradients, and only if there is
+ * no fifth. A `text` and its `numbers` are as iso_parse_expression takes them. */
+iso_tensor *iso_evaluate(iso_graph *g, const iso_expression *e, iso_tensor *const *operands, iso_tensor *y);
+iso_tensor *iso_evaluate_text(iso_graph *g, const char *text, const float *numbers,
+                              iso_tensor *const *operands, iso_tensor *y);
+/* Fills `y` as remap.h describes. Row u of `inverse` lists the rows of `table` that hold u. */
+iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, int run,
+                      bool largest, iso_tensor *y);
+/* No gradient flows through the largest. */
+iso_tensor *iso_reduce_rows(iso_graph *g, iso_tensor *x, bool largest);
 
 /* x * weight^T + bias. `weight` is f32, or weight rows if it is frozen. `bias` may be NULL. */
 iso_tensor *iso_linear(iso_graph *g, iso_tensor *x, iso_tensor *weight, iso_tensor *bias);
@@ -35,6 +47,8 @@ iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_te
 /* log softmax(logits)[id] for each row; 0 where the id is -1.
  * With `weights`, -sum(weight * log-prob) joins the loss that iso_backward differentiates. */
 iso_tensor *iso_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *weights);
+/* Minus those log-probs, with an ordinary gradient, which must be 0 where the id is -1. */
+iso_tensor *iso_cross_entropy(iso_graph *g, iso_tensor *logits, iso_tensor *ids);
 iso_tensor *iso_sample(iso_graph *g, iso_tensor *logits, iso_tensor *samplings);
 
 /* Differentiates the nodes from number `first` on, last to first. Calling it on the tail of a graph, before
@@ -55,6 +69,8 @@ typedef struct {
     bool decays;
 } iso_updated;
 
+/* The constants of update `step`, counted from 1. */
+iso_adamw iso_adamw_constants(const iso_trainer_options *options, int64_t step, double rate);
 /* `constants` holds an iso_adamw. Nothing changes if the clipping factor is NaN. */
 void iso_adamw_update(iso_graph *g, iso_updated t, iso_tensor *factor, iso_tensor *constants);
 

@@ -1,4 +1,5 @@
 /* The global gradient norm, clipping and AdamW. */
+#include "arith/wide.h"
 #include "ops/rules.h"
 
 static size_t values_in(int rows, int cols)
@@ -80,6 +81,21 @@ iso_tensor *iso_clip(iso_graph *g, iso_tensor *sums, float limit)
 {
     return iso_append(
         g, (iso_node){&clip_op, {.scalar = limit}, .in = {sums}, .out = {iso_tensor_new(g, ISO_F32, 1, 2)}});
+}
+
+iso_adamw iso_adamw_constants(const iso_trainer_options *options, int64_t step, double rate)
+{
+    return (iso_adamw){
+        .beta1 = (float)options->beta1,
+        .rest1 = (float)(1 - options->beta1),
+        .beta2 = (float)options->beta2,
+        .rest2 = (float)(1 - options->beta2),
+        .step_size = (float)(rate / (1 - iso_wide_pow(options->beta1, (double)step))),
+        .unbias = (float)(1 / sqrt(1 - iso_wide_pow(options->beta2, (double)step))),
+        .epsilon = (float)options->epsilon,
+        .decay = (float)(1 - rate * options->weight_decay),
+        .key = iso_random(options->seed, ISO_FOR_MOMENTS, 0, step).word[0],
+    };
 }
 
 void iso_adamw_update(iso_graph *g, iso_updated t, iso_tensor *factor, iso_tensor *constants)

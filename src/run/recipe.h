@@ -4,10 +4,9 @@
 
 #include "formats/json.h"
 #include "isobit/data.h"
+#include "isobit/optimizer.h"
 #include "isobit/train.h"
 #include "isobit/trainer.h"
-
-typedef enum { ISO_SCHEDULE_LINEAR, ISO_SCHEDULE_COSINE, ISO_SCHEDULE_CONSTANT } iso_schedule;
 
 /* A number that is neither given nor has a fixed default is ISO_UNSET, until a job settles it. */
 enum { ISO_UNSET = -1 };

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <math.h>
 
+#include "arith/control.h"
 #include "arith/wide.h"
 #include "base/array.h"
 #include "base/error.h"
@@ -65,16 +66,24 @@ iso_status iso_settle_schedule(iso_recipe *recipe, int64_t parameters, int64_t e
     return ISO_OK;
 }
 
+double iso_schedule_factor(iso_schedule schedule, int64_t step, int64_t warmup_steps, int64_t steps)
+{
+    ISO_DEFAULT_FLOATS;
+    const double done = (double)step - 1, warmup = (double)warmup_steps;
+    const double decay_steps = ISO_MAX(1, (double)steps - warmup);
+    if (done < warmup)
+        return done > 0 ? done / warmup : 0;
+    if (schedule == ISO_SCHEDULE_CONSTANT)
+        return 1;
+    if (step > steps)
+        return 0;
+    if (schedule == ISO_SCHEDULE_LINEAR)
+        return ((double)steps - done) / decay_steps;
+    return 0.5 * (1 + iso_wide_cos(ISO_PI * ((done - warmup) / decay_steps)));
+}
+
 double iso_learning_rate(const iso_recipe *recipe, int64_t step)
 {
-    const double done = (double)(step - 1), warmup = recipe->warmup_steps;
-    const double decay_steps = ISO_MAX(1, recipe->steps - warmup);
-    double factor = 1;
-    if (done < warmup)
-        factor = done / warmup;
-    else if (recipe->schedule == ISO_SCHEDULE_LINEAR)
-        factor = (recipe->steps - done) / decay_steps;
-    else if (recipe->schedule == ISO_SCHEDULE_COSINE)
-        factor = 0.5 * (1 + iso_wide_cos(ISO_PI * ((done - warmup) / decay_steps)));
-    return recipe->learning_rate * factor;
+    return recipe->learning_rate *
+           iso_schedule_factor(recipe->schedule, step, (int64_t)recipe->warmup_steps, recipe->steps);
 }

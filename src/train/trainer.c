@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "arith/control.h"
-#include "arith/wide.h"
 #include "graph/view.h"
 #include "models/rope.h"
 #include "ops/ops.h"
@@ -266,21 +265,6 @@ static iso_status run_documents(iso_trainer *t, iso_pass *pass, iso_part part, c
     return ISO_OK;
 }
 
-static iso_adamw constants_for(const iso_trainer_options *o, int64_t step, double rate)
-{
-    return (iso_adamw){
-        .beta1 = (float)o->beta1,
-        .rest1 = (float)(1 - o->beta1),
-        .beta2 = (float)o->beta2,
-        .rest2 = (float)(1 - o->beta2),
-        .step_size = (float)(rate / (1 - iso_wide_pow(o->beta1, (double)step))),
-        .unbias = (float)(1 / sqrt(1 - iso_wide_pow(o->beta2, (double)step))),
-        .epsilon = (float)o->epsilon,
-        .decay = (float)(1 - rate * o->weight_decay),
-        .key = iso_random(o->seed, ISO_FOR_MOMENTS, 0, step).word[0],
-    };
-}
-
 iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents, int count, int64_t step,
                             double learning_rate, iso_step_result *result)
 {
@@ -289,7 +273,7 @@ iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents,
     if (step < 1 || !(learning_rate >= 0))
         return iso_fail(ISO_INVALID, "steps count from 1, and the learning rate cannot be negative");
     *(iso_adamw *)iso_plan_host(plan, trainer->constants) =
-        constants_for(&trainer->options, step, learning_rate);
+        iso_adamw_constants(&trainer->options, step, learning_rate);
     ISO_TRY(run_documents(trainer, &trainer->training, repeats(trainer) ? ISO_REPEATED_PART : ISO_LAST_PART,
                           documents, count, step, result));
     if (repeats(trainer))

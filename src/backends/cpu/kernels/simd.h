@@ -34,6 +34,9 @@ FLOAT_OP(v_max, max_ps) /* a > b ? a : b, as iso_max */
 FLOAT_OP(v_and, and_ps)
 FLOAT_OP(v_or, or_ps)
 FLOAT_OP(v_xor, xor_ps)
+COMPARE_OP(v_less, _CMP_LT_OQ) /* all ones where it holds, and otherwise zeros */
+COMPARE_OP(v_at_most, _CMP_LE_OQ)
+COMPARE_OP(v_equal, _CMP_EQ_OQ)
 INT_OP(v_add_int, add_epi32)
 INT_OP(v_sub_int, sub_epi32)
 INT_OP(v_mul_int, mullo_epi32)

@@ -23,6 +23,11 @@ enum { MICRO_ROWS = 4, MICRO_VECS = 1 };
     {                                                                         \
         return (vec){_mm256_##op(a.low, b.low), _mm256_##op(a.high, b.high)}; \
     }
+#define COMPARE_OP(name, test)                                                                \
+    V_INLINE vec name(vec a, vec b)                                                           \
+    {                                                                                         \
+        return (vec){_mm256_cmp_ps(a.low, b.low, test), _mm256_cmp_ps(a.high, b.high, test)}; \
+    }
 #define INT_OP(name, op)                                             \
     V_INLINE vec name(vec a, vec b)                                  \
     {                                                                \

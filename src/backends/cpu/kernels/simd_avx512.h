@@ -12,6 +12,11 @@ enum { MICRO_ROWS = 8, MICRO_VECS = 2 };
     {                               \
         return _mm512_##op(a, b);   \
     }
+#define COMPARE_OP(name, test)                                          \
+    V_INLINE vec name(vec a, vec b)                                     \
+    {                                                                   \
+        return BITS(_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, test))); \
+    }
 #define INT_OP(name, op)                            \
     V_INLINE vec name(vec a, vec b)                 \
     {                                               \

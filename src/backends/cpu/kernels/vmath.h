@@ -41,6 +41,12 @@ V_INLINE vec v_if_first(int count, vec then, vec otherwise)
     return v_if_less(v_count_from(0), v_set_int(count), then, otherwise);
 }
 
+/* By the top bit of `mask`. */
+V_INLINE vec v_select(vec mask, vec then, vec otherwise)
+{
+    return v_if_less(mask, v_zero(), then, otherwise);
+}
+
 V_INLINE vec v_pow2(vec n)
 {
     return v_shift_left(v_add(v_max(n, v_set(-127)), v_set(ISO_EXPONENT_ROUNDER)), 23);

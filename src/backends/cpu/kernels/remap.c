@@ -1,0 +1,105 @@
+/* iso_remap_value, a vector of each unit at a time. */
+#include "ops/remap.h"
+#include "shared.h"
+
+enum { TASK_VALUES = 1 << 13 };
+
+/* Some units of one example. The pointers are to the example's first values. */
+typedef struct {
+    const int32_t *table, *chosen;
+    const float *x;
+    float *y;
+    int32_t *choices;
+    int width, run, first, end;
+} stretch;
+
+static void add_singles(stretch s)
+{
+    for (int unit = s.first; unit < s.end; unit++) {
+        float sum = 0;
+        for (const int32_t *from = s.table + unit * s.width; from < s.table + (unit + 1) * s.width; from++)
+            sum += *from < 0 ? 0 : s.x[*from];
+        s.y[unit] = sum;
+    }
+}
+
+V_INLINE void add_vectors(stretch s, int width, bool chooses)
+{
+    for (int i = 0; i < s.run; i += ISO_LANES)
+        for (int unit = s.first; unit < s.end; unit++) {
+            vec sum = v_zero();
+            for (int n = 0; n < width; n++) {
+                const int from = s.table[unit * width + n];
+                if (from < 0)
+                    continue;
+                vec x = v_load_some(s.x + from * s.run + i, s.run - i);
+                if (chooses)
+                    x = v_if_less(v_zero(),
+                                  v_xor(v_load_some(s.chosen + from * s.run + i, s.run - i), v_set_int(unit)),
+                                  v_zero(), x);
+                sum = v_add(sum, x);
+            }
+            v_store_some(s.y + unit * s.run + i, sum, s.run - i);
+        }
+}
+
+static void choose_largest(stretch s)
+{
+    for (int i = 0; i < s.run; i += ISO_LANES)
+        for (int unit = s.first; unit < s.end; unit++) {
+            vec most = v_zero(), choice = v_set_int(~0u);
+            for (int n = 0; n < s.width; n++) {
+                const int from = s.table[unit * s.width + n];
+                if (from < 0)
+                    continue;
+                const vec x = v_load_some(s.x + from * s.run + i, s.run - i);
+                const vec is_nan = v_xor(v_equal(x, x), v_set_int(~0u));
+                const vec wins = v_or(v_or(v_less(most, x), is_nan), choice);
+                most = v_select(wins, x, most), choice = v_select(wins, v_set_int(from), choice);
+            }
+            v_store_some(s.y + unit * s.run + i, most, s.run - i);
+            v_store_some(s.choices + unit * s.run + i, choice, s.run - i);
+        }
+}
+
+static int task_units(const iso_call *call)
+{
+    return ISO_CEIL_DIV(TASK_VALUES, call->attrs.run);
+}
+
+static void remap_units(const void *context, int task, const iso_worker *worker)
+{
+    (void)worker;
+    const iso_call *call = context;
+    const int units = call->in[1].rows, run = call->attrs.run;
+    const int end = (int)ISO_MIN((int64_t)(task + 1) * task_units(call), iso_remapped_units(call));
+    for (int at = task * task_units(call); at < end; at = (at / units + 1) * units) {
+        const int example = at / units, from = example * call->attrs.units * run, to = example * units * run;
+        const stretch s = {call->in[1].data,
+                           call->in[2].type ? (const int32_t *)call->in[2].data + from : NULL,
+                           (const float *)call->in[0].data + from,
+                           (float *)call->out[0].data + to,
+                           call->attrs.largest ? (int32_t *)call->out[1].data + to : NULL,
+                           call->in[1].cols,
+                           run,
+                           at % units,
+                           ISO_MIN(units, end - example * units)};
+        if (s.choices)
+            choose_largest(s);
+        else if (s.chosen)
+            add_vectors(s, s.width, true);
+        else if (run == 1)
+            add_singles(s);
+        else if (s.width == 1)
+            add_vectors(s, 1, false);
+        else
+            add_vectors(s, s.width, false);
+    }
+}
+
+void iso_remap_examples(const iso_call *call, const iso_cpu *cpu)
+{
+    const int units = iso_remapped_units(call);
+    iso_pool_run(cpu->pool, ISO_CEIL_DIV(units, task_units(call)),
+                 (size_t)units * call->attrs.run * call->in[1].cols, remap_units, call);
+}

@@ -1,0 +1,36 @@
+/* Moving values within each example: reshaping, transposing, joining, patches and pooling. The gradient of a
+ * remap is the remap by the inverse table. */
+#include "ops/remap.h"
+
+#include "ops/rules.h"
+
+static iso_status remap(const iso_call *call)
+{
+    const int units = call->in[1].rows;
+    for (int unit = 0; unit < iso_remapped_units(call); unit++)
+        for (int i = 0; i < call->attrs.run; i++)
+            iso_remap_value(call, unit / units, unit % units, i);
+    return ISO_OK;
+}
+
+static void remap_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
+{
+    const iso_node back = {node->op,
+                           {.run = node->attrs.run, .units = node->in[1]->rows},
+                           .in = {dy, node->extra, node->out[1]},
+                           .out = {iso_tensor_like(g, node->in[0])}};
+    iso_flow(g, node->in[0], iso_append(g, back));
+}
+
+static const iso_op remap_op = {ISO_OP_REMAP, false, remap, remap_gradient};
+
+iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, int run,
+                      bool largest, iso_tensor *y)
+{
+    iso_tensor *choices = largest ? iso_tensor_along(g, ISO_I32, y, y->cols) : NULL;
+    return iso_append(g, (iso_node){&remap_op,
+                                    {.run = run, .units = inverse->rows, .largest = largest},
+                                    .in = {x, table},
+                                    .out = {y, choices},
+                                    inverse});
+}
