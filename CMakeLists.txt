@@ -66,6 +66,11 @@ add_executable(command cli/main.c)
 set_target_properties(command PROPERTIES OUTPUT_NAME isobit)
 target_link_libraries(command PRIVATE cli)
 
+foreach(name mnist tiny_llama)
+  add_executable(${name} examples/c/${name}.c)
+  target_link_libraries(${name} PRIVATE isobit)
+endforeach()
+
 add_executable(probe EXCLUDE_FROM_ALL tools/probe.c)
 set_target_properties(probe PROPERTIES OUTPUT_NAME isobit-probe)
 target_link_libraries(probe PRIVATE cli)

@@ -4,7 +4,7 @@ ISOBIT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/isobit
 JOBS ?= $(shell nproc)
 VENV := $(ISOBIT_CACHE)/venv
 PYTHON := "$(VENV)/bin/python"
-C_FOLDERS := include src cli tools tests
+C_FOLDERS := include src cli tools tests examples/c
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
 .PHONY: all configure demo test lint format sanitize bench gpu-check wheel test-wheel venv clean

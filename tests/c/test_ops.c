@@ -7,21 +7,8 @@
 #include "isobit/trainer.h"
 #include "ops/ops.h"
 #include "runtime/plan.h"
+#include "support/backends.h"
 #include "support/scratch.h"
-
-typedef struct {
-    const char *name;
-    iso_runtime_options options;
-    const char *mask; /* such a back end differs only in its exact products */
-} backend;
-
-static const backend backends[] = {
-    {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1, .dispatch = ISO_DISPATCH_COMPARE}},
-    {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3, .dispatch = ISO_DISPATCH_COMPARE}},
-    {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2, .dispatch = ISO_DISPATCH_COMPARE}, "winograd"},
-    {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2, .dispatch = ISO_DISPATCH_COMPARE}, "vnni"},
-    {"cuda", {.device = ISO_DEVICE_CUDA, .dispatch = ISO_DISPATCH_COMPARE}},
-};
 
 typedef struct {
     iso_plan plan;
@@ -294,44 +281,22 @@ static const test_case cases[] = {
     {"infer/heads_160", run_model, .config = HEADS_160, .training = {100, 2}},
 };
 
-typedef struct {
-    char name[96];
-    const test_case *c;
-    const backend *backend;
-    iso_math math;
-} variant;
-
 static void run_variant(void **state)
 {
-    const variant *v = *state;
-    iso_runtime *runtime;
-    setenv("ISOBIT_CPU_MASK", v->backend->mask ? v->backend->mask : "", 1);
-    if (iso_runtime_open(&v->backend->options, &runtime)) {
-        if (getenv("ISOBIT_TEST_BACKEND"))
-            fail_msg("%s", iso_error_message());
-        skip();
-    }
+    const test_variant *v = *state;
+    iso_runtime *runtime = open_or_skip(v);
     draws = 0;
-    v->c->run(runtime, v->math, v->c);
+    cases[v->number].run(runtime, v->math, &cases[v->number]);
     iso_runtime_close(runtime);
+}
+
+static const char *case_name(int number, bool *multiplies)
+{
+    *multiplies = !strstr(cases[number].name, "infer");
+    return cases[number].name;
 }
 
 int main(int argc, char **argv)
 {
-    enum { MOST = ISO_COUNT(backends) * ISO_COUNT(cases) * 2 };
-    static variant variants[MOST];
-    static struct CMUnitTest tests[MOST];
-    const char *only = getenv("ISOBIT_TEST_BACKEND");
-    size_t count = 0;
-    for (size_t i = 0; i < MOST; i++) {
-        variant *v = &variants[count];
-        *v = (variant){"", &cases[i / 2 % ISO_COUNT(cases)], &backends[i / 2 / ISO_COUNT(cases)],
-                       i % 2 ? ISO_MATH_F32 : ISO_MATH_X16};
-        snprintf(v->name, sizeof v->name, "%s/%s/%s", v->backend->name, i % 2 ? "f32" : "x16", v->c->name);
-        if (v->backend->mask && (v->math == ISO_MATH_F32 || strstr(v->name, "infer")))
-            continue;
-        if ((!only || !strcmp(only, v->backend->name)) && (argc < 2 || strstr(v->name, argv[1])))
-            tests[count++] = (struct CMUnitTest){v->name, run_variant, scratch_setup, scratch_teardown, v};
-    }
-    return !count || _cmocka_run_group_tests("ops", tests, count, NULL, NULL);
+    return run_variants(ISO_COUNT(cases), case_name, run_variant, argc > 1 ? argv[1] : NULL);
 }

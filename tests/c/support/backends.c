@@ -1,0 +1,59 @@
+#include "support/backends.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/array.h"
+#include "support/scratch.h"
+
+static const struct {
+    const char *name;
+    iso_runtime_options options;
+    const char *mask; /* such a back end differs only in its exact products */
+} backends[] = {
+    {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1}},
+    {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3}},
+    {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2}, "winograd"},
+    {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2}, "vnni"},
+    {"cuda", {.device = ISO_DEVICE_CUDA}},
+};
+
+iso_runtime *open_or_skip(const test_variant *v)
+{
+    iso_runtime *runtime = NULL;
+    setenv("ISOBIT_CPU_MASK", v->mask ? v->mask : "", 1);
+    if (iso_runtime_open(&v->options, &runtime)) {
+        if (getenv("ISOBIT_TEST_BACKEND"))
+            fail_msg("%s", iso_error_message());
+        skip();
+    }
+    return runtime;
+}
+
+int run_variants(int cases, case_namer *name_of, void (*run)(void **state), const char *filter)
+{
+    const size_t most = ISO_COUNT(backends) * cases * 2;
+    test_variant *variants = calloc(most, sizeof *variants);
+    struct CMUnitTest *tests = calloc(most, sizeof *tests);
+    const char *only = getenv("ISOBIT_TEST_BACKEND");
+    size_t count = 0;
+    for (size_t i = 0; variants && tests && i < most; i++) {
+        const size_t b = i / 2 / cases;
+        test_variant *v = &variants[count];
+        *v = (test_variant){"", (int)(i / 2 % cases), backends[b].options,
+                            i % 2 ? ISO_MATH_F32 : ISO_MATH_X16, backends[b].mask};
+        v->options.dispatch = ISO_DISPATCH_COMPARE;
+        bool multiplies;
+        snprintf(v->name, sizeof v->name, "%s/%s/%s", backends[b].name, i % 2 ? "f32" : "x16",
+                 name_of(v->number, &multiplies));
+        if (v->mask && (v->math == ISO_MATH_F32 || !multiplies))
+            continue;
+        if ((!only || !strcmp(only, backends[b].name)) && (!filter || strstr(v->name, filter)))
+            tests[count++] = (struct CMUnitTest){v->name, run, scratch_setup, scratch_teardown, v};
+    }
+    const int failed = !count || _cmocka_run_group_tests("variants", tests, count, NULL, NULL);
+    free(variants);
+    free(tests);
+    return failed;
+}
