@@ -14,6 +14,7 @@ typedef struct {
     iso_plan plan;
     iso_graph *g;
     iso_tensor *axis;
+    iso_tensor *positions, *runs; /* for attention */
     int rows, live;
 } trial;
 
@@ -80,6 +81,29 @@ static iso_tensor *head_norm(trial *t, int in, int out)
     return iso_head_norm(t->g, qkv, heads, parameter(t, 1, 2 * out), 1e-6f);
 }
 
+static iso_tensor *attend(trial *t, int in, iso_heads heads)
+{
+    iso_tensor *x = activation(t, in);
+    const int width = (heads.heads + 2 * heads.kv_heads) * heads.head_size;
+    iso_tensor *qkv = iso_linear(t->g, x, parameter(t, width, in), NULL);
+    t->positions = iso_input(t->g, ISO_I32, t->axis, t->rows, 1);
+    t->runs =
+        iso_input(t->g, ISO_I32, iso_axis_input(t->g, t->rows), t->rows, sizeof(iso_run) / sizeof(int32_t));
+    qkv = iso_rope(t->g, qkv, heads, t->positions, iso_input(t->g, ISO_F32, NULL, t->rows, heads.head_size));
+    return iso_attention(t->g, qkv, heads, t->runs, NULL, NULL);
+}
+
+/* `out` is the head size. Outliers make some scores far larger than 2^24. */
+static iso_tensor *attention(trial *t, int in, int out)
+{
+    return attend(t, in, (iso_heads){3, 1, out});
+}
+
+static iso_tensor *windowed_attention(trial *t, int in, int out)
+{
+    return attend(t, in, (iso_heads){2, 2, out, 130});
+}
+
 static iso_tensor *bare_norm(trial *t, int in, int out)
 {
     (void)out;
@@ -126,6 +150,24 @@ static void fill_floats(float *x, int rows, int cols, bool non_finite)
     }
 }
 
+/* Documents that end at, before and after the edge of a run, then one that takes all but a row of padding. */
+static void fill_documents(trial *t, int live)
+{
+    const int lengths[] = {1, 64, 7, 65, live - 138};
+    int32_t *positions = iso_plan_host(&t->plan, t->positions);
+    iso_run *runs = iso_plan_host(&t->plan, t->runs);
+    int row = 0, count = 0;
+    for (size_t n = 0; n < ISO_COUNT(lengths); n++)
+        for (int at = 0; at < lengths[n]; at++, row++) {
+            positions[row] = at;
+            if (at % ISO_RUN == 0)
+                runs[count++] = (iso_run){row, ISO_MIN(ISO_RUN, lengths[n] - at), at, lengths[n]};
+        }
+    positions[row] = 0;
+    runs[count++] = (iso_run){row, 1};
+    ((iso_axis *)iso_plan_host(&t->plan, t->runs->axis))->live = count;
+}
+
 static void run_graph(iso_runtime *runtime, iso_math math, const test_case *c)
 {
     trial t = {.plan.graph.math = math, .g = &t.plan.graph, .rows = c->rows, .live = c->live};
@@ -145,15 +187,19 @@ static void run_graph(iso_runtime *runtime, iso_math math, const test_case *c)
     expect_ok(iso_plan_load(&t.plan, NULL));
 
     iso_axis *axis = iso_plan_host(&t.plan, t.axis);
+    /* In f32, how far back a NaN value reaches through the zero weights of its run is left to the kernel. */
+    const bool non_finite = c->non_finite && !(t.runs && math == ISO_MATH_F32);
     const uint32_t passes[] = {ISO_SUSPENDS, ISO_RESUMES, ISO_ADDS};
     for (size_t pass = 0; pass < ISO_COUNT(passes); pass++) {
         for (size_t i = 0; i < t.g->tensors.count; i++) {
             const iso_tensor *input = t.g->tensors.items[i];
             if (input->storage == ISO_INPUT && input->type == ISO_F32)
                 fill_floats(iso_plan_host(&t.plan, input), input->rows, input->cols,
-                            c->non_finite && input->axis);
+                            non_finite && input->axis);
         }
         axis->live = pass == 2 ? t.rows : t.live;
+        if (t.runs)
+            fill_documents(&t, axis->live);
         axis->flags = passes[pass] | (pass == 1 && t.live > 2 * ISO_BLOCK ? ISO_ADDS : 0);
         for (int tile = 0; tile < iso_live_tiles(axis); tile++)
             axis->tiles[tile] = (iso_tile){tile / 2, draw(UINT32_MAX)};
@@ -256,6 +302,11 @@ static const test_case cases[] = {
     {"rms_norm/one_block", run_graph, bare_norm, 200, 150, 100, 0, true},
     {"rms_norm/wide", run_graph, bare_norm, 130, 129, 16600},
     {"linear/deep", run_graph, linear, 20, 9, 8452, 24},
+    {"attention/heads_64", run_graph, attention, 384, 345, 16, 64},
+    {"attention/heads_128", run_graph, attention, 280, 270, 16, 128},
+    {"attention/heads_256", run_graph, attention, 210, 140, 16, 256},
+    {"attention/window", run_graph, windowed_attention, 420, 400, 16, 64},
+    {"attention/non_finite", run_graph, attention, 280, 270, 16, 64, true},
     {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
     {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},
     {"swiglu/one_row", run_graph, feed_forward, 1, 1, 192, 384},

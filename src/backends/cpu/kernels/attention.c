@@ -92,7 +92,7 @@ V_INLINE void weigh(bool exact, bool masks, const workspace *w, int lane, int po
                 term = v_and(term, seen), weight = v_and(weight, seen);
             }
             chains[k] = v_add(chains[k], term);
-            peak = v_max_unsigned(weight, peak); /* weights are not negative */
+            peak = v_max_abs(weight, peak); /* past 2^31, a score can give a negative term */
             v_store(weights + (j + k) * BAND, weight);
         }
     const vec old_top = v_load(w->top + lane), joined = v_max(top, old_top), now = v_pow2(v_sub(top, joined));
