@@ -37,8 +37,8 @@ template <typename Cores, typename Shape> struct query_gradient_memory {
 };
 
 template <typename Cores, typename Shape>
-__global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
-    const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
+ISO_KERNEL_OF(Shape)
+query_gradient(const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
 {
     constexpr int SIZE = Shape::SIZE;
     using memory = query_gradient_memory<Cores, Shape>;
@@ -51,7 +51,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
     auto &queries = shared.queries[group];
     auto &d_out = shared.d_out[group];
 
-    for_tasks<false>(h, scratch.by_queries, group, shared.next_task, [&](const assignment &a) {
+    for_tasks<false, Shape>(h, scratch.by_queries, group, shared.next_task, [&](const assignment &a) {
         const int head = a.kv_head * scratch.by_queries.members + a.member;
         const auto load = [&](auto &loader, typename memory::stage &to, int index) {
             const int step = a.all.begin + index, row = step_row(a.run, step, nullptr),
@@ -81,7 +81,6 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
                 continue;
             fragment scores, ds;
             Cores::dots(scores, queries, stage.keys, ds, d_out, stage.values);
-
             Cores::finish(scores, ds);
             rounded_weights weights;
             if (quick.holds(step)) {
@@ -97,7 +96,6 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void query_gradient(
             for (int n = 0; n < Shape::PANELS; n++) {
                 fragment part;
                 Cores::mix(part, weights.pairs, stage.channels[n]);
-
                 const held_floats channel_scales = stage.channel_scales[n];
                 Cores::finish(part);
                 weights.join(dq[n], part, channel_scales);
@@ -119,8 +117,8 @@ template <typename Cores, typename Shape> struct key_gradient_memory {
 };
 
 template <typename Cores, typename Shape>
-__global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
-    const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
+ISO_KERNEL_OF(Shape)
+key_gradient(const __grid_constant__ iso_call call, const __grid_constant__ gradient_operands<Cores> in)
 {
     constexpr int SIZE = Shape::SIZE;
     using memory = key_gradient_memory<Cores, Shape>;
@@ -134,7 +132,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
     auto &keys = shared.keys[group];
     auto &values = shared.values[group];
 
-    for_tasks<true>(h, scratch.by_keys, group, shared.next_task, [&](const assignment &a) {
+    for_tasks<true, Shape>(h, scratch.by_keys, group, shared.next_task, [&](const assignment &a) {
         const int key_head = h.heads + a.kv_head, value_head = key_head + h.kv_heads;
         const auto load = [&](auto &loader, typename memory::stage &to, unsigned index) {
             const unsigned each = a.all.end - a.all.begin;
@@ -168,6 +166,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                 fragment p, ds;
                 Cores::dots(p, keys, stage.queries, ds, values, stage.d_out);
                 Cores::finish(p, ds);
+                /* Rounding inside each branch lets the compiler overlap it with the rest. */
                 rounded_weights for_values, for_keys;
                 if (quick.holds(step)) {
                     differentiate(p, ds, stage.notes, key_scale, value_scale, no_mask{}, tame_term{});
@@ -184,9 +183,7 @@ __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void key_gradient(
                 for (int n = 0; n < Shape::PANELS; n++) {
                     fragment value_part, key_part;
                     Cores::mix(value_part, for_values.pairs, stage.d_out[n]);
-
                     Cores::finish(value_part);
-
                     Cores::mix(key_part, for_keys.pairs, stage.channels[n]);
                     for_values.join(dv[n], value_part);
                     const held_floats channel_scales = stage.channel_scales[n];

@@ -106,6 +106,7 @@ template <typename Stage, typename Shape> struct box_ring {
     /* The stage that gets refilled is that of the step before, which most groups have left by now. */
     template <typename Load> ISO_DEVICE void release(Load load)
     {
+        __syncwarp();
         if (elected())
             asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared.empty[slot].address())
                          : "memory");

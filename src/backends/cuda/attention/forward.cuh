@@ -5,6 +5,8 @@
 #include "backends/cuda/attention/tasks.cuh"
 #include "backends/cuda/cache_layout.cuh"
 
+#define ISO_KERNEL_OF(Shape) __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void
+
 namespace iso::attention
 {
 
@@ -65,9 +67,8 @@ template <typename Cores, typename Shape> struct forward_memory {
 };
 
 template <typename Cores, typename Shape>
-__global__ __launch_bounds__(Shape::THREADS,
-                             Shape::BLOCKS) void attend(const __grid_constant__ iso_call call,
-                                                        const __grid_constant__ forward_operands<Cores> in)
+ISO_KERNEL_OF(Shape)
+attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_operands<Cores> in)
 {
     using memory = forward_memory<Cores, Shape>;
     extern __shared__ panel block_memory[];
@@ -77,7 +78,7 @@ __global__ __launch_bounds__(Shape::THREADS,
     const int group = warp_uniform(threadIdx.x / GROUP);
     auto &queries = shared.queries[group];
 
-    for_tasks<false>(h, in.list, group, shared.next_task, [&](const assignment &a) {
+    for_tasks<false, Shape>(h, in.list, group, shared.next_task, [&](const assignment &a) {
         const int head = a.kv_head * in.list.members + a.member;
         const auto load = [&](auto &loader, typename memory::stage &to, int index) {
             const int step = a.all.begin + index;

@@ -4,10 +4,12 @@
  *   ring          streams each step's operands through shared memory: `open` starts a task's loads, those
  *                 of each group's own panels included, and every thread acquires and releases every step
  *   SUBNORMALS    whether it multiplies subnormal fp16 exactly
- *   dots, mix     start a product of two sets of panels, or of rounded weights and a panel
+ *   dots, mix     start products of pairs of sets of panels, or of rounded weights and a panel
  *   finish        waits for all products that were started
  *   publish       makes this thread's writes to shared memory visible to products after the next barrier */
 #pragma once
+
+#include <algorithm>
 
 #include "backends/cuda/attention/backward.cuh"
 #include "backends/cuda/kernel.cuh"
@@ -106,12 +108,20 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
                suits<Cores, SIZE>(gpu, call, ISO_MAX(QUERY_SHARED, KEY_SHARED));
     }
 
-    static gradient_scratch lay_out(carver &parts, const iso_call &call)
+    /* A task of keys goes through every query head, so a small batch fills the device only with smaller
+     * tasks. */
+    static int key_groups(const device &gpu, const iso_call &call)
+    {
+        const int units = call.in[0].rows / ISO_RUN * call.attrs.heads.kv_heads;
+        return std::clamp((2 * units + gpu.processors) / (3 * gpu.processors), 1, KeyShape::GROUPS);
+    }
+
+    static gradient_scratch lay_out(carver &parts, const device &gpu, const iso_call &call)
     {
         const iso_heads &h = call.attrs.heads;
         const size_t rows = call.in[0].rows, packed_heads = h.heads + h.kv_heads;
         return {parts.take_list(call, QueryShape::GROUPS, false),
-                parts.take_list(call, KeyShape::GROUPS, true),
+                parts.take_list(call, key_groups(gpu, call), true),
                 parts.take<int>(1),
                 integer_rows::of(call.in[0]),
                 parts.take<__half>((packed_heads + h.heads) * rows * SIZE),
@@ -123,7 +133,7 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
     static void launch(launcher &on, const iso_call &call)
     {
         carver parts{(char *)call.scratch};
-        const gradient_scratch scratch = lay_out(parts, call);
+        const gradient_scratch scratch = lay_out(parts, on.gpu, call);
         const iso_heads &h = call.attrs.heads;
         const gradient_operands<Cores> in = {
             Cores::describe(on, scratch.pack),
@@ -138,10 +148,10 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
                   KeyShape::THREADS, KEY_SHARED, call, in);
     }
 
-    static size_t scratch_bytes(const device &, const iso_call &call)
+    static size_t scratch_bytes(const device &gpu, const iso_call &call)
     {
         carver parts{};
-        lay_out(parts, call);
+        lay_out(parts, gpu, call);
         return parts.used;
     }
 };

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/attention/panel.cuh"
 #include "backends/cuda/attention/scores.cuh"
+
 namespace iso::attention
 {
 
@@ -97,9 +98,10 @@ struct assignment {
     }
 };
 
-/* Calls `work(assignment)` for each of this block's tasks. The first two are dealt out back and forth, and
- * the rest go to whichever block is free. `next` is shared memory. */
-template <bool BY_KEYS, typename Work>
+/* Calls `work(assignment)` for each of this block's tasks. The first rounds are dealt out back and forth, and
+ * the rest go to whichever block is free. Blocks that share a processor differ in speed, so they are dealt
+ * only two. `next` is shared memory. */
+template <bool BY_KEYS, typename Shape, typename Work>
 ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, unsigned (&next)[2],
                           Work work)
 {
@@ -107,14 +109,17 @@ ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, 
         return BY_KEYS ? queries_seeing(h, run) : keys_seen_by(h, run);
     };
     for (unsigned round = 0;; round++) {
-        if (threadIdx.x == 0)
-            next[round % 2] = round == 0   ? blockIdx.x
-                              : round == 1 ? 2 * gridDim.x - 1 - blockIdx.x
-                                           : 2 * gridDim.x + atomicAdd(&list.state->claimed, 1);
+        const unsigned count = __ldg(&list.state->count);
+        if (threadIdx.x == 0) {
+            const unsigned dealt = Shape::BLOCKS > 1 ? 2 : max(count * h.kv_heads / (2 * gridDim.x), 1) * 2;
+            next[round % 2] = round < dealt
+                                  ? round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)
+                                  : dealt * gridDim.x + atomicAdd(&list.state->claimed, 1);
+        }
         __syncthreads();
         const unsigned item = warp_uniform(next[round % 2]);
         const unsigned index = item / h.kv_heads;
-        if (index >= __ldg(&list.state->count))
+        if (index >= count)
             return;
         const task t = list.tasks[index];
         assignment a = {(int)(item - index * h.kv_heads), t.member + min(group, t.units - 1), t.first_run,
@@ -126,7 +131,6 @@ ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, 
         a.run.count = group < t.units ? min(a.run.count, ISO_RUN - a.run.position % ISO_RUN) : 0;
         a.own = group < t.units ? steps_of(a.run) : steps{0, 0};
         a.all = steps_of(t.span);
-
         work(a);
     }
 }
