@@ -20,14 +20,14 @@ enum trial_kind {
 };
 
 /* Rows from TRIAL_ROWS on are those of B. */
-__device__ inline int trial_integer(int row, int k)
+__device__ inline int trial_integer(int row, int k, int kind = blockIdx.x % TRIAL_KINDS)
 {
     const uint32_t trial = iso_hash(blockIdx.x + 1), of_row = iso_site_key(trial, row),
                    noise = iso_hash(of_row + k);
     const auto within = [&](int most) { return (int)(noise % (2 * most + 1)) - most; };
     const int sign = (iso_hash(trial + k) ^ of_row) & 1 ? -1 : 1;
     const int peak = trial % ISO_BLOCK, other_peak = (peak + 1 + (trial >> 8) % (ISO_BLOCK - 1)) % ISO_BLOCK;
-    switch (blockIdx.x % TRIAL_KINDS) {
+    switch (kind) {
     case FULL_NORM:
         return sign * (361 + within(1));
     case ONE_PEAK:
@@ -39,7 +39,7 @@ __device__ inline int trial_integer(int row, int k)
     case SMALL:
         return within(3);
     case FULL_MIX:
-        return k >= ISO_RUN ? 0 : sign * (row % 4 ? 512 - (int)(noise % 2) : 512);
+        return k >= ISO_RUN ? 0 : (of_row & 1 ? -1 : 1) * (row % 4 ? 512 - (int)(noise % 2) : 512);
     default:
         return k >= ISO_RUN ? 0 : within(512);
     }

@@ -50,6 +50,7 @@ template <iso_op_kind KIND> struct tensor_cores {
     const iso_call &call;
     __half (*tiles)[2][TILE * STEP];
     int top, left, next, end, stage = 0;
+    uint32_t a[2][TALL][4], b[2][WIDE / 2][4]; /* one depth of 16 is read while the other is multiplied */
 
     /* A tile keeps its matrix's orientation, with pieces swizzled so that no access has a bank conflict. */
     template <bool DOWN> static __device__ int offset(int row, int col)
@@ -70,22 +71,25 @@ template <iso_op_kind KIND> struct tensor_cores {
                        from + (size_t)down * pack_stride(v));
     }
 
+    /* Past the end it repeats the last step: a branch would keep copies and products from interleaving. */
     __device__ void fetch(int into)
     {
-        if (next < end) {
-            fetch_tile<sums_down_a(KIND)>(tiles[into][0], call.in[0], top, next);
-            fetch_tile<sums_down_b(KIND)>(tiles[into][1], call.in[1], left, next);
-        }
-        next += STEP;
+        fetch_tile<sums_down_a(KIND)>(tiles[into][0], call.in[0], top, next);
+        fetch_tile<sums_down_b(KIND)>(tiles[into][1], call.in[1], left, next);
+        next += next + STEP < end ? STEP : 0;
         end_copy_group();
     }
 
-    __device__ tensor_cores(const iso_call &call, void *shared, int top, int left, int first, int end)
+    __device__ __forceinline__ tensor_cores(const iso_call &call, void *shared, int top, int left, int first, int end)
         : call(call), tiles((decltype(tiles))shared), top(top), left(left), next(first), end(end)
     {
+        wait_for_copies<0>();
         __syncthreads();
         for (int into = 0; into < STAGES - 1; into++)
             fetch(into);
+        wait_for_copies<STAGES - 2>();
+        __syncthreads();
+        read_operands(0);
     }
 
     /* 16 x 16, as four matrices: the free index changes first. */
@@ -96,28 +100,34 @@ template <iso_op_kind KIND> struct tensor_cores {
                                             : offset<false>(free + lane % 8, summed)));
     }
 
+    __device__ __forceinline__ void read_operands(int k)
+    {
+#pragma unroll
+        for (int i = 0; i < TALL; i++)
+            read<sums_down_a(KIND)>(a[k / 16 % 2][i], tiles[stage][0], warp_top() + 16 * i, k);
+#pragma unroll
+        for (int j = 0; j < WIDE / 2; j++)
+            read<sums_down_b(KIND)>(b[k / 16 % 2][j], tiles[stage][1], warp_left() + 16 * j, k);
+    }
+
     __device__ __forceinline__ void multiply(results &c)
     {
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        fetch(stage ? stage - 1 : STAGES - 1);
 #pragma unroll
         for (int k = 0; k < STEP; k += 16) {
-            uint32_t a[TALL][4], b[4];
+            if (k + 16 == STEP) {
+                wait_for_copies<STAGES - 2>();
+                __syncthreads();
+                stage = stage + 1 < STAGES ? stage + 1 : 0;
+            }
+            read_operands((k + 16) % STEP);
+            if (k == 0)
+                fetch(stage ? stage - 1 : STAGES - 1);
 #pragma unroll
-            for (int i = 0; i < TALL; i++)
-                read<sums_down_a(KIND)>(a[i], tiles[stage][0], warp_top() + 16 * i, k);
-#pragma unroll
-            for (int j = 0; j < WIDE; j += 2) {
-                read<sums_down_b(KIND)>(b, tiles[stage][1], warp_left() + 8 * j, k);
-#pragma unroll
-                for (int i = 0; i < TALL; i++) {
-                    multiply_16x8x16(c[i][j], a[i], b[0], b[2]);
-                    multiply_16x8x16(c[i][j + 1], a[i], b[1], b[3]);
-                }
+            for (int n = 0; n < TALL * WIDE; n++) {
+                const uint32_t(&pair)[4] = b[k / 16 % 2][n / TALL / 2];
+                multiply_16x8x16(c[n % TALL][n / TALL], a[k / 16 % 2][n % TALL], pair[n / TALL % 2], pair[n / TALL % 2 + 2]);
             }
         }
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
 };
 
@@ -250,11 +260,13 @@ __global__ __launch_bounds__(THREADS, 1) void general_product(const __grid_const
         if (blockIdx.y >= found.count)
             return;
         chains<1, TALL, WIDE> chain;
-        chain.at = at, chain.count = 1;
+        chain.at = at;
         chain.for_each_group<false>(call, found[blockIdx.y], [&](const group &g) {
             join_blocks<KIND, Multiplier>(call, chain.sum[0], top, left, g.first * ISO_BLOCK,
                                           min(g.end * ISO_BLOCK, iso_live(&call.in[0])));
-            chain.end_group<false>(call, blockIdx.y, g);
+            if (g.totals)
+                chain.add_total<false>(call, g.adds);
+            chain.store_group<false>(call, blockIdx.y, g);
         });
     } else {
         results sum = {};

@@ -93,15 +93,14 @@ struct group {
     bool ends_total; /* no later group of this slice is added */
 };
 
-/* A result as patches that lie side by side, of which only the first `count` are wanted. */
+/* A result as patches that lie 64 rows apart. */
 template <int PATCHES, int TALL, int WIDE> struct chains {
     patch<TALL, WIDE> sum[PATCHES];
     place at;
-    int count;
 
     __device__ place place_of(int p) const
     {
-        return {at.row, at.col + p * 8 * WIDE, p < count ? at.rows : 0, at.cols};
+        return {at.row + 64 * p, at.col, at.rows, at.cols};
     }
 
     /* Calls `make(group)`, which joins its tiles and ends it, for each group of a slice. */
@@ -132,23 +131,24 @@ template <int PATCHES, int TALL, int WIDE> struct chains {
         } while (tile < mine.end);
     }
 
-    /* Ends a group with plain loads and stores. */
-    template <bool EVEN>
-    __device__ __forceinline__ void end_group(const iso_call &call, int slice, const group &g)
+    template <bool EVEN> __device__ __forceinline__ void add_total(const iso_call &call, bool adds)
     {
-        void *to = slice ? slice_chain(call, slice) : call.out[g.suspends].data;
 #pragma unroll
         for (int p = 0; p < PATCHES; p++) {
-            if (g.totals) {
-                patch<TALL, WIDE> total;
-                if (g.adds)
-                    load<EVEN>(total, place_of(p), to);
-                else
-                    clear(total);
-                add(sum[p], total);
-            }
-            store<EVEN>(sum[p], place_of(p), to);
+            patch<TALL, WIDE> total;
+            if (adds)
+                load<EVEN>(total, place_of(p), call.out[0].data);
+            else
+                clear(total);
+            add(sum[p], total);
         }
+    }
+
+    template <bool EVEN> __device__ __forceinline__ void store_group(const iso_call &call, int slice, const group &g)
+    {
+#pragma unroll
+        for (int p = 0; p < PATCHES; p++)
+            store<EVEN>(sum[p], place_of(p), slice ? slice_chain(call, slice) : call.out[g.suspends].data);
     }
 };
 

@@ -14,20 +14,19 @@
 namespace iso
 {
 
-enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS = 128, PREPARE_STEPS = 8 };
+enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS = 128, PREPARE_STEPS = 8, STAGGERED_ROUNDS = 3 };
 
 /* Named barriers. */
 enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS };
 
-extern uint32_t *iso_trace;
 extern int iso_tune[4];
 struct product_job {
     CUtensorMap a, b;
     CUtensorMap tail[3];
     iso_call call;
     int most_slices;
-    int tune, stagger;
-    uint32_t *trace;
+    int stagger; /* cycles between the starts of the first block and the last */
+    int tune;
 };
 
 template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pipeline {
@@ -41,7 +40,10 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     /* dW reads its scales after it has given their stage back, so they outlive it by a block. */
     static constexpr int SLOTS = DW ? (STAGES + 3) / 2 : STAGES;
 
-    static constexpr int EARLY = 8, FREED = WIDE == 16 ? 2 : 4;
+    /* Reading column scales holds up the tensor cores. So dW's warpgroups lie side by side instead, and each
+     * one's waves, one above the other, share as many as there are registers to keep. */
+    static constexpr bool STACKED = DW && WAVES == 2;
+    static constexpr int KEPT_SCALES = !STACKED ? 8 : VARIANT ? VARIANT : 8;
 
     using sums = patch<1, WIDE>[WAVES];
 
@@ -54,14 +56,11 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         mbarrier full[STAGES], empty[STAGES];
         mbarrier fetched[PRODUCT_WARPS]; /* for whatever a warp loads itself */
         slices found;
-#ifdef TRACE
-        uint32_t trace[2][64];
-#endif
     };
 
     static constexpr __host__ __device__ tiling tiles()
     {
-        return {GATED ? WAVE_COLS : WAVES * WAVE_COLS, WAVES == 2 && !GATED};
+        return {GATED ? WAVE_COLS : WAVES * WAVE_COLS, WAVES == 2 && !GATED && !STACKED};
     }
 
     const product_job &job;
@@ -71,6 +70,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     const uint32_t first_empty = shared.empty[0].address_in((blockIdx.x ^ threadIdx.x) % 2);
     int rows, cols;
     schedule plan;
+    work_queue queue;
     uint32_t turn = 0; /* counts steps, each of which fills one stage */
 
     /* The whole cluster calls this. */
@@ -79,9 +79,6 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         if (threadIdx.x == 0)
             prefetch_map(job.a), prefetch_map(job.b);
-        asm volatile("griddepcontrol.wait;" ::: "memory");
-        if (job.tune & 2048)
-            asm volatile("griddepcontrol.launch_dependents;");
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
         rows = DW ? a.cols : iso_live(&a);
         cols = B_DOWN ? b.cols : GATED ? b.rows / 2 : b.rows;
@@ -100,56 +97,32 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         sync_cluster();
     }
 
-#ifdef TRACE
-    int tiles_made = 0, marks = 0;
-    __device__ void mark(int id)
-    {
-        if (tiles_made >= 3 && marks < 64) {
-            if (threadIdx.x % 128 == 0)
-                shared.trace[warp / 4][marks] = clock() << 4 | id;
-            marks++;
-        }
-    }
-#else
-    __device__ void mark(int)
-    {
-    }
-#endif
     /* Runs `make(work)` for each of the block's tiles, in the threads that multiply. */
     template <typename Make> __device__ __forceinline__ void run(Make make)
     {
         if (threadIdx.x >= PRODUCT_THREADS) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT_SCALES > 10 ? 24 : 40));
             if (warp == PRODUCT_WARPS && elected())
                 load_all();
         } else {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(KEPT_SCALES > 10 ? 240 : 232));
             if (warp >= 4)
                 pass_turn(1);
-#ifdef TRACE
-            warp_for_each_work(plan, rows, [&](const work &w) {
-                mark(0);
-                make(w);
-                mark(15);
-                tiles_made++;
-            });
-            if (blockIdx.x == 0 && threadIdx.x % 128 == 0)
-                for (int i = 0; i < 64; i++)
-                    job.trace[warp / 4 * 64 + i] = i < marks ? shared.trace[warp / 4][i] : 0;
-#else
-            warp_for_each_work(plan, rows, make);
-#endif
+            for (queue.start(plan, rows); queue.has_work(plan); queue.advance(plan, rows))
+                make(queue.peek(0));
         }
     }
 
     __device__ bool has_wave(const work &w, int wave) const
     {
-        return wave == 0 || GATED || (plan.width > WAVE_COLS && w.left + WAVE_COLS < cols);
+        if (wave == 0 || GATED)
+            return true;
+        return STACKED ? w.top + BOX < rows : plan.width > WAVE_COLS && w.left + WAVE_COLS < cols;
     }
 
     __device__ int wave_left(const work &w, int wave) const
     {
-        return w.left + wave * (GATED ? cols : WAVE_COLS);
+        return b_left(w, b_part(wave));
     }
 
     __device__ int warp_top(const work &w) const
@@ -164,7 +137,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ place place_of(const work &w, int wave) const
     {
-        return place_in_warp(w.top + threadIdx.x / 32 * 16, wave_left(w, wave), w.wanted ? rows : 0,
+        return place_in_warp(w.top + a_part(wave) * BOX + warp % 4 * WARP_ROWS, wave_left(w, wave), w.wanted ? rows : 0,
                              GATED ? 2 * cols : cols);
     }
 
@@ -200,6 +173,22 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     }
 
   private:
+    /* Which part of the stage's A and B this warpgroup multiplies in a wave. */
+    __device__ int a_part(int wave) const
+    {
+        return STACKED ? wave : warp / 4;
+    }
+
+    __device__ int b_part(int wave) const
+    {
+        return STACKED ? warp / 4 : wave;
+    }
+
+    __device__ int b_left(const work &w, int part) const
+    {
+        return w.left + part * (GATED ? cols : WAVE_COLS);
+    }
+
     __device__ int depth_steps() const
     {
         return pack_stride(job.call.in[0]) / BOX;
@@ -212,27 +201,23 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ __forceinline__ void load_all()
     {
-        for (const long long end = clock64() + job.stagger * (blockIdx.x & ~1) / gridDim.x; clock64() < end;)
-            ;
-        const unsigned stride = in_pairs(plan, gridDim.x), count = plan.count();
-        unsigned number = in_pairs(plan, blockIdx.x);
-        for (work w = work_of(plan, number, rows); number < count;) {
-            number += stride;
-            const work next = number < count ? work_of(plan, number, rows) : w;
-            load_tile(w, next, number < count);
-            w = next;
-        }
+        /* Blocks that keep in step all want memory at the same time, and leave it idle in between. */
+        if (plan.count() * plan.pair > STAGGERED_ROUNDS * gridDim.x)
+            for (const uint32_t start = clock(); (uint32_t)clock() - start < job.stagger * (blockIdx.x & ~1) / gridDim.x;)
+                ;
+        for (unsigned n = in_pairs(plan, blockIdx.x); n < plan.count(); n += in_pairs(plan, gridDim.x))
+            load_tile(work_of(plan, n, rows));
         /* The other block of a pair arrives at this one's barriers until it has finished too. */
         for (int i = 0; i < STAGES; i++, turn++)
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
     }
 
-    __device__ __forceinline__ void load_tile(const work &w, const work &next, bool more)
+    __device__ __forceinline__ void load_tile(const work &w)
     {
         const iso_view &a = job.call.in[0], &b = job.call.in[1];
         const int first = DW ? 2 * shared.found.first[w.slice] : 0;
         const int end = DW ? 2 * shared.found.first[w.slice + 1] : depth_steps();
-        const int waves = WAVES == 2 && has_wave(w, 1) ? 2 : 1;
+        const int waves = STACKED || (WAVES == 2 && has_wave(w, 1)) ? 2 : 1;
         const int b_scale_bytes = DW ? min(waves * WAVE_COLS, padded_cols(b) - w.left) * sizeof(float) : 0;
         const float *a_scales = (DW ? column_scales(a, first / 2) : row_scales(a, 0)) + w.top;
         const float *b_scales = column_scales(b, first / 2) + w.left;
@@ -242,15 +227,11 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             mbarrier &full = shared.full[turn % STAGES];
             const int k = step * BOX, scale_bytes = step & 1 ? 0 : ISO_BLOCK * sizeof(float) + b_scale_bytes;
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
-            if (job.tune & 128 && turn > 16) {
-                full.arrive_expecting(0);
-                continue;
-            }
             full.arrive_expecting((2 + waves * WAVE_BOXES) * BOX_BYTES + scale_bytes);
             load_pack(to.a, job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k, full);
 #pragma unroll
             for (int wave = 0; wave < WAVES; wave++) {
-                const int row = B_DOWN ? k : wave_left(w, wave), col = B_DOWN ? wave_left(w, wave) : k;
+                const int row = B_DOWN ? k : b_left(w, wave), col = B_DOWN ? b_left(w, wave) : k;
                 if (wave < waves && plan.pair == 1)
                     load_pack(&to.b[wave * WAVE_BOXES], job.b, row, col, full);
                 else if (wave < waves && (step + wave + blockIdx.x) % 2)
@@ -263,39 +244,6 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                     load_bytes(scales_of(turn) + ISO_BLOCK, b_scales, b_scale_bytes, full);
                 b_scales += padded_cols(b);
             }
-            if (!(step & 1) && job.tune & (32 | 512)) {
-                const int ahead = min(8, (end - first + 1) & ~1), after = step + ahead - ((end + 1) & ~1);
-                if (after < 0 || more)
-                    prefetch_block(
-                        after < 0 ? w : next,
-                        (after < 0 ? step + ahead : after + (DW ? 2 * shared.found.first[next.slice] : 0)) /
-                            2);
-            }
-            if (KIND == ISO_OP_DX_SWIGLU_GRAD && step == min(end, STAGES) - 1 && !(job.tune & 8))
-                for (int n = 0; n < 16; n++)
-                    prefetch_pack(job.tail[2], w.top + n / 2 * 16,
-                                  w.left + n % 2 * (job.call.in[2].cols / 2));
-        }
-    }
-
-    __device__ __forceinline__ void prefetch_block(const work w, int block)
-    {
-        const iso_view &a = job.call.in[0], &b = job.call.in[1];
-        const int a_mask = (1 << 31 - __clz(min(plan.across, 8))) - 1,
-                  b_mask = (1 << 31 - __clz(min(plan.down * plan.pair, 8))) - 1;
-        const int x = plan.width == 192 ? w.left / 192 : w.left >> 31 - __clz(plan.width);
-        if (job.tune & 32 && !((block ^ x) & a_mask)) {
-            for (int k = block * ISO_BLOCK; k < (block + 1) * ISO_BLOCK; k += BOX)
-                prefetch_pack(job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k);
-            prefetch_bytes((DW ? column_scales(a, block) : row_scales(a, block)) + w.top, 512);
-        }
-        if (job.tune & 512 && !((block ^ w.top / ISO_BLOCK) & b_mask)) {
-            for (int k = block * ISO_BLOCK; k < (block + 1) * ISO_BLOCK; k += BOX)
-                for (int wave = 0; wave < WAVES; wave++)
-                    prefetch_pack(job.b, B_DOWN ? k : wave_left(w, wave), B_DOWN ? wave_left(w, wave) : k);
-            if (DW)
-                prefetch_bytes(column_scales(b, block) + w.left,
-                               min(plan.width, padded_cols(b) - w.left) * 4);
         }
     }
 
@@ -326,34 +274,37 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                                                    bool both_waves)
     {
         const int group = warp / 4;
-        const place at = place_in_warp(threadIdx.x / 32 * 16, ISO_BLOCK, 0, 0);
         const stage &first = stages[turn % STAGES], &second = stages[(turn + 1) % STAGES];
+        const place at = place_in_warp(threadIdx.x % 128 / 32 * WARP_ROWS, ISO_BLOCK + b_part(0) * WAVE_COLS, 0, 0);
+        const float *scales = scales_of(turn);
+        float a_scales[2];
+        float2 b_scales[WIDE];
+        const auto read_b_scales = [&](int from, int end) {
+#pragma unroll
+            for (int j = from; DW && j < end; j++)
+                b_scales[j] = *(const float2 *)(scales + at.col + 8 * j);
+            if (DW)
+                __syncwarp(); /* or the compiler puts each read off until its use */
+        };
         wait_until_full(turn);
-        const float *scales = scales_of(turn), a_scales[] = {scales[at.row], scales[at.row + 8]};
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++) {
             if (wave && !both_waves)
                 break;
             const bool last = wave || !both_waves;
-            /* Shared memory answers slowly while the tensor cores read it, so dW asks for its scales early:
-             * as many as there are registers for, and the rest as soon as the join has freed some. */
-            float2 b_scales[WIDE];
-            const auto read_scales = [&](int first, int end) {
-#pragma unroll
-                for (int j = first; DW && j < end; j++)
-                    b_scales[j] = *(const float2 *)(scales + at.col + wave * WAVE_COLS + 8 * j);
-                if (DW)
-                    __syncwarp();
-            };
+            const int a = a_part(wave), b = b_part(wave) * WAVE_BOXES;
+            if (!wave || STACKED)
+                a_scales[0] = scales[a * BOX + at.row], a_scales[1] = scales[a * BOX + at.row + 8];
             wait_for_turn(group);
-            start_products<A_DOWN, B_DOWN>(part[0], &first.a[group], &first.b[wave * WAVE_BOXES], false);
+            start_products<A_DOWN, B_DOWN>(part[0], &first.a[a], &first.b[b], false);
             if (whole) {
                 if (!wave)
                     wait_until_full(turn + 1);
-                start_products<A_DOWN, B_DOWN>(part[0], &second.a[group], &second.b[wave * WAVE_BOXES], true);
+                start_products<A_DOWN, B_DOWN>(part[0], &second.a[a], &second.b[b], true);
             }
             pass_turn(group);
-            read_scales(0, EARLY);
+            if (!wave)
+                read_b_scales(0, KEPT_SCALES);
             wait_for_products<1>();
             give_back(turn, last && whole);
             wait_for_products<0>();
@@ -361,13 +312,12 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             give_back(turn + whole, last);
 #pragma unroll
             for (int j = 0; j < WIDE; j++) {
-                if (j == FREED)
-                    read_scales(EARLY, WIDE);
+                if (j == (WIDE - KEPT_SCALES) / 4) /* the join has freed registers for the rest */
+                    read_b_scales(KEPT_SCALES, WIDE);
                 join<KIND>(sum[wave], part, j, a_scales, b_scales[j]);
             }
         }
         turn += 1 + whole;
-        mark(1);
     }
 };
 
@@ -392,15 +342,13 @@ template <typename Pipeline> product_job job_for(launcher &on, const iso_call &c
                        operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
     job.call = call;
     job.most_slices = most_slices;
-    job.tune = getenv("GP_TUNE") ? atoi(getenv("GP_TUNE")) : iso_tune[0];
-    job.trace = iso_trace;
-    job.stagger =
-        (getenv("GP_STAGGER") ? atoi(getenv("GP_STAGGER")) * (call.kind == ISO_OP_DX_SWIGLU_GRAD ? 20
-                                                              : call.in[ISO_ADDEND].type         ? 12
-                                                                                                 : 0)
-                              : iso_tune[3]) *
-        1000;
+    job.tune = iso_tune[0];
     return job;
+}
+
+inline bool fits_pipeline(const device &gpu, const iso_call &call, iso_op_kind kind)
+{
+    return gpu.products == path::wgmma && call.kind == kind && iso_is_packed(call.in[0].type);
 }
 
 inline int product_blocks(const device &gpu)
@@ -411,10 +359,8 @@ inline int product_blocks(const device &gpu)
 inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
                            const product_job &job)
 {
-    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = !!(job.tune & 1024);
-    on.launch_with({early}, kernel, job.tune & 256 ? 8 : product_blocks(on.gpu),
-                   PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
+    product_job j = job; if (iso_tune[3]) j.stagger = iso_tune[3] * 1000 - 1000;
+    on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, j);
 }
 
 #define ISO_PRODUCT_KERNEL \

@@ -68,21 +68,48 @@ ISO_INLINE unsigned in_pairs(const schedule &s, unsigned blocks)
     return blocks >> (s.pair - 1);
 }
 
-/* The whole warp calls this. Its lanes work out 32 tiles at once: the tensor cores wait between tiles. */
-template <typename Visit>
-__device__ __forceinline__ void warp_for_each_work(const schedule &s, int rows, Visit visit)
-{
-    const unsigned stride = in_pairs(s, gridDim.x);
+/* A block's tiles, for a whole warp. The tensor cores wait between tiles, so the lanes work out many at once. */
+struct work_queue {
+    unsigned number, lane = 0;
     int top_and_rest, left;
-    for (unsigned number = in_pairs(s, blockIdx.x), n = 0; number < s.count(); number += stride, n++) {
-        if (n % 32 == 0) {
-            const work w = work_of(s, number + threadIdx.x % 32 * stride, rows);
-            top_and_rest = w.top + 2 * w.slice + w.wanted, left = w.left;
-        }
-        const unsigned packed = __shfl_sync(~0u, top_and_rest, n);
-        visit(work{(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, n),
-                   (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)});
+
+    __device__ void start(const schedule &s, int rows)
+    {
+        number = in_pairs(s, blockIdx.x);
+        refill(s, rows);
     }
-}
+
+    __device__ bool has_work(const schedule &s) const
+    {
+        return number < s.count();
+    }
+
+    __device__ void advance(const schedule &s, int rows)
+    {
+        number += in_pairs(s, gridDim.x);
+        if (++lane == 31)
+            refill(s, rows);
+    }
+
+    /* The present tile or the next, which is not wanted if there is none. */
+    __device__ work peek(int ahead) const
+    {
+        const unsigned packed = __shfl_sync(~0u, top_and_rest, lane + ahead);
+        return {(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, lane + ahead), (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)};
+    }
+
+    __device__ bool is_first(const schedule &s) const
+    {
+        return number < in_pairs(s, gridDim.x);
+    }
+
+  private:
+    __device__ void refill(const schedule &s, int rows)
+    {
+        const unsigned mine = number + threadIdx.x % 32 * in_pairs(s, gridDim.x);
+        const work w = mine < s.count() ? work_of(s, mine, rows) : work{};
+        top_and_rest = w.top + 2 * w.slice + w.wanted, left = w.left, lane = 0;
+    }
+};
 
 } // namespace iso

@@ -10,7 +10,10 @@ namespace
 
 extern __shared__ __align__(1024) char shared[];
 
-enum { BOXES = 2 };
+enum { BOXES = 2, LAST_WARP_WAITS = ALL_PRODUCT_THREADS + 1 };
+
+/* About as long as a tile of the gradient takes. */
+enum { STAGGER = 20000 };
 
 using forward_pipeline = pipeline<ISO_OP_PRODUCT_SWIGLU, 2, ISO_BLOCK, 4>;
 
@@ -25,15 +28,13 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
     p.run([&](const work &w) {
         forward_pipeline::sums sum;
         p.multiply(w, sum, [] {});
-        if (!p.warp_has_rows(w) || job.tune & 64)
+        if (!p.warp_has_rows(w))
             return;
         const int top = p.warp_top(w);
         /* Arithmetic lies between any two packs, so that each has left when the next is ready. */
         block_patch &gate = sum[0], &up = sum[1], &h = gate;
-        p.mark(2);
         if (call.out[1].type)
             out.send_row_pack(job.tail[0], call.out[1], gate, top, w.left);
-        p.mark(3);
 #pragma unroll
         for (int n = 0; n < 64; n++) {
             if (n == 32 && call.out[1].type)
@@ -44,7 +45,6 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
         const place at = place_in_warp(top, w.left, p.rows, result(call).cols);
         if (call.out[0].type)
             store<false>(h, at, call.out[0].data);
-        p.mark(4);
         if (call.out[ISO_ROWS].type) {
             clear_outside(h, at);
             out.send_row_pack(job.tail[1], call.out[ISO_ROWS], h, top, w.left);
@@ -65,8 +65,7 @@ void launch_forward(launcher &on, const iso_call &call)
 
 bool accepts_forward(const device &gpu, const iso_call &call)
 {
-    return gpu.products == path::wgmma && call.kind == ISO_OP_PRODUCT_SWIGLU &&
-           iso_is_packed(call.in[0].type) && !call.in[2].type && !call.in[ISO_ADDEND].type &&
+    return fits_pipeline(gpu, call, ISO_OP_PRODUCT_SWIGLU) && !call.in[2].type && !call.in[ISO_ADDEND].type &&
            !call.out[ISO_COLUMNS].type && !call.attrs.dither;
 }
 
@@ -83,7 +82,7 @@ union warp_memory {
     warp_box gate_and_up[2][2];
     struct {
         float column_squares[2 * ISO_BLOCK];
-        column_pair columns[ISO_BLOCK]; /* only the first warp's */
+        column_pair columns[ISO_BLOCK]; /* only the last warp's */
     };
 };
 
@@ -149,8 +148,19 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
     const int warp = p.warp % PRODUCT_WARPS;
     outbox<BOXES> out = memory.product.outbox_of(p);
     warp_memory &mine = memory.of_warp[warp];
+    const auto fetch = [&](const work &w) {
+        __syncwarp();
+        if (w.wanted && elected()) {
+            out.fetched.arrive_expecting(sizeof mine.gate_and_up);
+#pragma unroll
+            for (int part = 0; part < 2; part++)
+                load_pack(mine.gate_and_up[part], job.tail[2], p.warp_top(w), part * half + w.left, out.fetched);
+        }
+    };
     p.run([&](const work &w) {
-        const int top = w.top + warp * WARP_ROWS;
+        if (p.queue.is_first(p.plan))
+            fetch(w);
+        const int top = p.warp_top(w);
         const place at = p.place_of(w, 0);
         float scales[2][2];
 #pragma unroll
@@ -160,20 +170,10 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
 
         block_patch d[2];
-        p.multiply(w, *(backward_pipeline::sums *)d, [&] {
-            if (w.wanted && elected()) {
-                out.fetched.arrive_expecting(sizeof mine.gate_and_up);
-#pragma unroll
-                for (int part = 0; part < 2; part++)
-                    load_pack(mine.gate_and_up[part], job.tail[2], top, part * half + w.left, out.fetched);
-            }
-        });
+        p.multiply(w, *(backward_pipeline::sums *)d, [] {});
         if (!w.wanted)
-            return;
+            return fetch(p.queue.peek(1));
         out.wait_for_fetch();
-        p.mark(2);
-        if (job.tune & 64)
-            return;
         slopes(d, mine, scales);
         __syncwarp();
 #pragma unroll
@@ -182,9 +182,8 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
             if (call.out[0].type)
                 store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
         }
-        p.mark(3);
         if (!rows.type)
-            return;
+            return fetch(p.queue.peek(1));
 
 #pragma unroll
         for (int part = 0; part < 2; part++)
@@ -192,20 +191,19 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         const row_scale_pair of_rows[] = {d[0], d[1]};
         const uint32_t key = iso_site_key(tile_key, call.attrs.dither);
         const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
-        p.mark(4);
         sync_product_threads();
-        p.mark(5);
         const auto of_two = [&](int first) {
             return memory.of_warp[first].column_squares[threadIdx.x] +
                    memory.of_warp[first + 1].column_squares[threadIdx.x];
         };
         const float scale = norm_scale((of_two(0) + of_two(2)) + (of_two(4) + of_two(6)));
-        column_pair *pairs = memory.of_warp[0].columns;
+        column_pair *pairs = memory.of_warp[PRODUCT_WARPS - 1].columns;
         pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
         pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
-        p.mark(4);
+        publish_shared();
         sync_product_threads();
-        p.mark(5);
+        if (warp < PRODUCT_WARPS - 1)
+            fetch(p.queue.peek(1));
 
         const uint32_t row_noise[] = {iso_row_noise(key, at.row - w.top),
                                       iso_row_noise(key, at.row + 8 - w.top)};
@@ -234,9 +232,12 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
 #pragma unroll
         for (int part = 0; part < 2; part++)
             of_rows[part].store(rows, top, w.left + part * half);
-        p.mark(4);
-        sync_product_threads();
-        p.mark(5);
+        if (warp < PRODUCT_WARPS - 1) {
+            asm volatile("bar.arrive %0, %1;" ::"n"(+LAST_WARP_WAITS), "n"(+PRODUCT_THREADS) : "memory");
+        } else {
+            asm volatile("bar.sync %0, %1;" ::"n"(+LAST_WARP_WAITS), "n"(+PRODUCT_THREADS) : "memory");
+            fetch(p.queue.peek(1));
+        }
     });
     wait_for_stores();
 }
@@ -249,6 +250,7 @@ void launch_backward(launcher &on, const iso_call &call)
         job.tail[1] = pack_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
     }
     job.tail[2] = pack_map(on, call.in[2], WARP_ROWS, 2);
+    job.stagger = STAGGER;
     launch_product(on, dx_swiglu_grad, sizeof(backward_memory), job);
 }
 
@@ -256,8 +258,7 @@ void launch_backward(launcher &on, const iso_call &call)
 bool accepts_backward(const device &gpu, const iso_call &call)
 {
     const bool rows = call.out[ISO_ROWS].type, columns = call.out[ISO_COLUMNS].type;
-    return gpu.products == path::wgmma && call.kind == ISO_OP_DX_SWIGLU_GRAD &&
-           iso_is_packed(call.in[0].type) && !call.in[ISO_ADDEND].type && rows == columns &&
+    return fits_pipeline(gpu, call, ISO_OP_DX_SWIGLU_GRAD) && !call.in[ISO_ADDEND].type && rows == columns &&
            (!rows || call.attrs.dither);
 }
 

@@ -51,6 +51,15 @@ __device__ inline void start_product(float (&d)[24][4], uint64_t a, uint64_t b, 
                  : "l"(a), "l"(b), "r"((int)add), "n"((int)A_DOWN), "n"((int)B_DOWN));
 }
 
+/* The same for 64 columns, with `a` in registers. */
+template <bool B_DOWN> __device__ inline void start_product(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b, bool add)
+{
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
+                 " {" ISO_TEN() ISO_TEN(1) ISO_TEN(2) "%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1, %38;}"
+                 : ISO_32(0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add), "n"((int)B_DOWN));
+}
+
 /* Keeps the compiler from moving a use of `d` across this point. */
 template <int N> __device__ inline void pin(float (&d)[N][4])
 {
@@ -64,15 +73,25 @@ template <int N> __device__ inline void pin(float (&d)[N][4])
 #undef ISO_TEN
 #undef ISO_SIXTY
 
+__device__ inline void begin_products()
+{
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ inline void commit_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 /* Starts one group of products over the whole depth of the boxes. */
 template <bool A_DOWN, bool B_DOWN, int N>
 __device__ inline void start_products(float (&d)[N][4], const box *a, const box *b, bool add)
 {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    begin_products();
 #pragma unroll
     for (int k = 0; k < BOX; k += INSTRUCTION_DEPTH)
         start_product<A_DOWN, B_DOWN>(d, describe<A_DOWN>(a, k), describe<B_DOWN>(b, k), add || k);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    commit_products();
 }
 
 template <int PENDING> __device__ inline void wait_for_products()
