@@ -49,6 +49,11 @@ def ops(math: str, path: str, options: argparse.Namespace, sanitize: bool = Fals
     return f"{output.count(' OK ]')} cases"
 
 
+def passes(command: list[object], options: argparse.Namespace, **environment: str) -> str:
+    output = run(command, options, ISOBIT_TEST_BACKEND="cuda", **environment)
+    return f"{output.count(' OK ]')} cases"
+
+
 def demo(options: argparse.Namespace) -> str:
     output = run([ROOT / "examples/demo/run.sh", options.build / "isobit", options.device], options)
     return str(re.findall("([0-9a-f]{64})  README.md", output)[0])
@@ -99,6 +104,10 @@ def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tu
         yield f"{name}, equals the reference", partial(ops, math, path, options)
         if options.device != "cpu":
             yield f"{name}, passes compute-sanitizer", partial(ops, math, path, options, sanitize=True)
+    if options.device != "cpu":
+        few_blocks = partial(passes, [options.build / "test_ops", "/x16/"], options, ISOBIT_CUDA_PAIRS="1")
+        yield "every op in x16, with each product on two blocks, equals the reference", few_blocks
+        yield "inexact tensor cores are not used", partial(passes, [options.build / "test_exactness"], options)
     yield "the demo gives the README's digest", partial(demo, options)
     yield f"three steps of {small.name} give the CPU's model.safetensors", partial(weights, small, options)
     yield f"{large.name} gives the CPU's tokens and log-probs", partial(tokens, large, options)

@@ -287,6 +287,8 @@ static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
 static const test_case cases[] = {
     {"linear/tiles", run_graph, linear, 512, 384, 256, 384},
     {"linear/half_blocks", run_graph, linear, 256, 128, 576, 320},
+    {"linear/wide_tiles", run_graph, linear_bias_add, 640, 530, 256, 512},
+    {"linear/three_halves", run_graph, linear_bias_add, 640, 600, 192, 380},
     {"linear/odd", run_graph, linear_bias_add, 300, 277, 131, 67},
     {"linear/narrow", run_graph, linear_bias_add, 130, 13, 3, 1},
     {"linear/one_row", run_graph, linear_bias_add, 1, 1, 1100, 530},

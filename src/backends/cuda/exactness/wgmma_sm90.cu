@@ -60,7 +60,8 @@ template <bool SUBNORMAL> __global__ __launch_bounds__(TRIAL_THREADS) void regis
     begin_products();
 #pragma unroll
     for (int k = 0; k < ISO_BLOCK; k += INSTRUCTION_DEPTH)
-        start_product<true>(sums[0], a[k / INSTRUCTION_DEPTH], describe<true>(&boxes[k / BOX][1], k % BOX), k);
+        start_product<true>(sums[0], a[k / INSTRUCTION_DEPTH], describe<true>(&boxes[k / BOX][1], k % BOX),
+                            k);
     commit_products();
     wait_for_products<0>();
     pin(sums[0]);
@@ -73,7 +74,8 @@ template <bool SUBNORMAL> __global__ __launch_bounds__(TRIAL_THREADS) void regis
 
 void start_wgmma_trials(trial_state *state)
 {
-    for (const auto kernel : {box_trials<16, false>, box_trials<24, true>, register_trials<false>, register_trials<true>}) {
+    for (const auto kernel :
+         {box_trials<16, false>, box_trials<24, true>, register_trials<false>, register_trials<true>}) {
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES);
         kernel<<<TRIALS, TRIAL_THREADS, SHARED_BYTES>>>(state);
     }

@@ -30,7 +30,9 @@ __device__ __forceinline__ void exchange_parked(typename Pipeline::sums &sum, fl
 #pragma unroll
     for (int n = -AHEAD; n < COUNT; n++) {
         if (const int later = n + AHEAD; later < COUNT)
-            terms[later] = !adds ? float4{} : later < PARKED_NEAR ? near[later][threadIdx.x] : __ldcg(&far[later][threadIdx.x]);
+            terms[later] = !adds                 ? float4{}
+                           : later < PARKED_NEAR ? near[later][threadIdx.x]
+                                                 : __ldcg(&far[later][threadIdx.x]);
         if (n < 0)
             continue;
         float(&v)[4] = sum[n / Pipeline::WIDE][0][n % Pipeline::WIDE];
@@ -56,13 +58,17 @@ template <typename Pipeline> ISO_PRODUCT_KERNEL void token_product(const __grid_
         chains<Pipeline::WAVES, 1, Pipeline::WIDE> chain;
         chain.at = p.place_of(w, 0);
         chain.template for_each_group<true>(call, memory.state.found[w.slice], [&](const group &g) {
-            p.multiply(w, chain.sum, 2 * (g.end - g.first), [] {});
+            p.multiply(w, chain.sum, 2 * (g.end - g.first), [&] {
+                if (g.adds && !g.first && !(job.tune & 8))
+                    chain.prefetch_total(call);
+            });
             /* With packs, no chain is -0, so adding the first to +0 would change nothing. */
             const bool parked = g.totals && g.first, parks = g.totals && !g.ends_total;
             if (g.adds && !parked)
                 chain.template add_total<true>(call, true);
             if (parked || parks) {
-                const auto far = (float4(*)[PRODUCT_THREADS])((float *)call.scratch + parking_offset(call, job.most_slices, blockIdx.x));
+                const auto far = (float4(*)[PRODUCT_THREADS])(
+                    (float *)call.scratch + parking_offset(call, job.most_slices, blockIdx.x));
                 exchange_parked<Pipeline>(chain.sum, memory.parked, far, parked, parks);
             }
             if (!parks)
@@ -79,7 +85,8 @@ struct choice {
 /* Estimates the time of each choice, for a call whose rows are all live. */
 choice choose(const device &gpu, const iso_call &call)
 {
-    /* What ending a group takes, in blocks, and what a value in a slice's chain does, as a schedule's cost. */
+    /* What ending a group takes, in blocks, and what a value in a slice's chain does, as a schedule's cost.
+     */
     constexpr double GROUP_BLOCKS = 2, SLICE_VALUE = 0.01;
     const product_size size = size_of(call);
     const int groups = likely_groups(call);
@@ -103,7 +110,8 @@ choice choose(const device &gpu, const iso_call &call)
 
 template <typename Pipeline> void launch_with(launcher &on, const iso_call &call, int most_slices)
 {
-    launch_product(on, token_product<Pipeline>, sizeof(memory_of<Pipeline>), job_for<Pipeline>(on, call, most_slices));
+    launch_product(on, token_product<Pipeline>, sizeof(memory_of<Pipeline>),
+                   job_for<Pipeline>(on, call, most_slices));
     add_slices(on, call, most_slices);
 }
 

@@ -80,7 +80,8 @@ template <iso_op_kind KIND> struct tensor_cores {
         end_copy_group();
     }
 
-    __device__ __forceinline__ tensor_cores(const iso_call &call, void *shared, int top, int left, int first, int end)
+    __device__ __forceinline__ tensor_cores(const iso_call &call, void *shared, int top, int left, int first,
+                                            int end)
         : call(call), tiles((decltype(tiles))shared), top(top), left(left), next(first), end(end)
     {
         wait_for_copies<0>();
@@ -92,10 +93,12 @@ template <iso_op_kind KIND> struct tensor_cores {
         read_operands(0);
     }
 
-    /* 16 x 16, as four matrices: the free index changes first. */
-    template <bool DOWN> static __device__ void read(uint32_t (&m)[4], const __half *tile, int first, int k)
+    /* 16 x 16, as four matrices in the order that mma takes: in A the free index changes first. */
+    template <bool DOWN, bool OF_A>
+    static __device__ void read(uint32_t (&m)[4], const __half *tile, int first, int k)
     {
-        const int lane = threadIdx.x % 32, free = first + (lane & 8), summed = k + lane / 16 * 8;
+        const int lane = threadIdx.x % 32, faster = lane & 8, slower = lane / 16 * 8;
+        const int free = first + (OF_A ? faster : slower), summed = k + (OF_A ? slower : faster);
         load_matrices<DOWN>(m, tile + (DOWN ? offset<true>(summed + lane % 8, free)
                                             : offset<false>(free + lane % 8, summed)));
     }
@@ -104,10 +107,10 @@ template <iso_op_kind KIND> struct tensor_cores {
     {
 #pragma unroll
         for (int i = 0; i < TALL; i++)
-            read<sums_down_a(KIND)>(a[k / 16 % 2][i], tiles[stage][0], warp_top() + 16 * i, k);
+            read<sums_down_a(KIND), true>(a[k / 16 % 2][i], tiles[stage][0], warp_top() + 16 * i, k);
 #pragma unroll
         for (int j = 0; j < WIDE / 2; j++)
-            read<sums_down_b(KIND)>(b[k / 16 % 2][j], tiles[stage][1], warp_left() + 16 * j, k);
+            read<sums_down_b(KIND), false>(b[k / 16 % 2][j], tiles[stage][1], warp_left() + 16 * j, k);
     }
 
     __device__ __forceinline__ void multiply(results &c)
@@ -125,7 +128,8 @@ template <iso_op_kind KIND> struct tensor_cores {
 #pragma unroll
             for (int n = 0; n < TALL * WIDE; n++) {
                 const uint32_t(&pair)[4] = b[k / 16 % 2][n / TALL / 2];
-                multiply_16x8x16(c[n % TALL][n / TALL], a[k / 16 % 2][n % TALL], pair[n / TALL % 2], pair[n / TALL % 2 + 2]);
+                multiply_16x8x16(c[n % TALL][n / TALL], a[k / 16 % 2][n % TALL], pair[n / TALL % 2 * 2],
+                                 pair[n / TALL % 2 * 2 + 1]);
             }
         }
     }
@@ -224,11 +228,15 @@ __device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, 
     for (int k = first; k < end;) {
         const int block = k / ISO_BLOCK, stop = exact ? min(end, k + ISO_BLOCK) : end;
         float a_scales[2 * TALL];
+        float2 b_scales[WIDE];
         if (exact) {
             const float *scales = sums_down_a(KIND) ? column_scales(a, block) : row_scales(a, block);
 #pragma unroll
             for (int i = 0; i < 2 * TALL; i++)
                 a_scales[i] = scales[at.row + 8 * i];
+#pragma unroll
+            for (int j = 0; KIND == ISO_OP_PRODUCT_DW && j < WIDE; j++)
+                b_scales[j] = *(const float2 *)(column_scales(b, block) + at.col + 8 * j);
             clear(part);
         }
         for (; k < stop; k += Multiplier::STEP)
@@ -236,8 +244,7 @@ __device__ __forceinline__ void join_blocks(const iso_call &call, results &sum, 
 #pragma unroll
         for (int j = 0; j < WIDE; j++)
             if (exact)
-                join<KIND>(sum, part, j, a_scales,
-                           *(const float2 *)(column_scales(b, block) + at.col + 8 * j));
+                join<KIND>(sum, part, j, a_scales, b_scales[j]);
     }
     if (!exact)
         memcpy(sum, part, sizeof part);

@@ -76,8 +76,12 @@ template <typename Pipeline, int BOXES> void launch_with(launcher &on, const iso
 template <iso_op_kind KIND> void launch(launcher &on, const iso_call &call)
 {
     const product_size size = size_of(call);
-    const auto cost = [&](tiling tiles) { return best_schedule(tiles, size.rows, size.cols, 1, product_blocks(on.gpu)).cost; };
-    if (iso_tune[1] ? iso_tune[1] == 2 : call.out[ISO_ROWS].type || cost(two_waves<KIND>::tiles()) <= cost(one_wave<KIND>::tiles()))
+    const auto cost = [&](tiling tiles) {
+        return best_schedule(tiles, size.rows, size.cols, 1, product_blocks(on.gpu)).cost;
+    };
+    if (iso_tune[1]
+            ? iso_tune[1] == 2
+            : call.out[ISO_ROWS].type || cost(two_waves<KIND>::tiles()) <= cost(one_wave<KIND>::tiles()))
         launch_with<two_waves<KIND>, 2>(on, call);
     else
         launch_with<one_wave<KIND>, 4>(on, call);
@@ -87,7 +91,8 @@ template <iso_op_kind KIND> void launch(launcher &on, const iso_call &call)
 template <iso_op_kind KIND> bool accepts(const device &gpu, const iso_call &call)
 {
     const bool packs_fit = !call.out[ISO_ROWS].type || (KIND == ISO_OP_PRODUCT && !call.attrs.dither);
-    return fits_pipeline(gpu, call, KIND) && size_of(call).cols % 4 == 0 && packs_fit && !call.out[ISO_COLUMNS].type;
+    return fits_pipeline(gpu, call, KIND) && size_of(call).cols % 4 == 0 && packs_fit &&
+           !call.out[ISO_COLUMNS].type;
 }
 
 const registration forward{{HOPPER, accepts<ISO_OP_PRODUCT>, launch<ISO_OP_PRODUCT>}};

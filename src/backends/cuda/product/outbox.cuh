@@ -96,7 +96,8 @@ template <int BOXES> struct outbox {
      * fence between the two waits for earlier stores. */
     template <typename Write, typename Store> __device__ __forceinline__ void send(Write write, Store store)
     {
-        open();
+        wait_for_stores();
+        __syncwarp();
         write();
         publish_shared();
         __syncwarp();
@@ -106,15 +107,8 @@ template <int BOXES> struct outbox {
         }
     }
 
-    __device__ void open()
-    {
-        wait_for_stores();
-        __syncwarp();
-    }
-
     /* Boxes `first` to `end` of a patch. */
-    template <int WIDE>
-    __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
+    template <int WIDE> __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first, int end)
     {
         for_each_slot(v, first, end,
                       [](const float *a, const float *b, float2 &one, float2 &other, bool crossed) {
@@ -123,8 +117,7 @@ template <int BOXES> struct outbox {
                       });
     }
 
-    template <int WIDE>
-    __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first = 0, int end = WIDE / 4)
+    template <int WIDE> __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first, int end)
     {
         for_each_slot(v, first, end,
                       [](float *a, float *b, const float2 one, const float2 other, bool crossed) {
@@ -149,18 +142,29 @@ template <int BOXES> struct outbox {
         }
     }
 
-    /* Starts to load `count` boxes. Those for which there is no room go to the L2 cache. */
+    /* One lane's `load` starts copies of that many bytes. The fence keeps them from overtaking the warp's
+     * last reads, which can wait long for the tensor cores. */
+    template <typename Load> __device__ __forceinline__ void fetch(uint32_t bytes, Load load)
+    {
+        publish_shared();
+        __syncwarp();
+        if (elected()) {
+            fetched.arrive_expecting(bytes);
+            load();
+        }
+    }
+
+    /* Those of the `count` boxes for which there is no room go to the L2 cache. */
     __device__ __forceinline__ void fetch_floats(const CUtensorMap &map, int top, int left, int count)
     {
-        open();
-        if (!elected())
-            return;
-        fetched.arrive_expecting(min(count, BOXES) * sizeof(warp_box));
-        for (int n = 0; n < count; n++)
-            if (n < BOXES)
-                load_f32(&boxes[n], map, top, left + n * F32_BOX_COLS, fetched);
-            else
-                prefetch_f32(map, top, left + n * F32_BOX_COLS);
+        wait_for_stores();
+        fetch(min(count, BOXES) * sizeof(warp_box), [&] {
+            for (int n = 0; n < count; n++)
+                if (n < BOXES)
+                    load_f32(&boxes[n], map, top, left + n * F32_BOX_COLS, fetched);
+                else
+                    prefetch_f32(map, top, left + n * F32_BOX_COLS);
+        });
     }
 
     __device__ void wait_for_fetch()

@@ -4,17 +4,23 @@
  * A block's exact sums need registers beside the running ones, so a tile of 256 columns takes two waves. */
 #pragma once
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "backends/cuda/product/outbox.cuh"
 #include "backends/cuda/product/schedule.cuh"
 #include "backends/cuda/product/wgmma.cuh"
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
 namespace iso
 {
 
-enum { PRODUCT_WARPS = 8, PRODUCT_THREADS = 32 * PRODUCT_WARPS, LOADER_THREADS = 128, PREPARE_STEPS = 8, STAGGERED_ROUNDS = 3 };
+enum {
+    PRODUCT_WARPS = 8,
+    PRODUCT_THREADS = 32 * PRODUCT_WARPS,
+    LOADER_THREADS = 128,
+    PREPARE_STEPS = 8,
+    STAGGERED_ROUNDS = 3
+};
 
 /* Named barriers. */
 enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS };
@@ -41,9 +47,10 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     static constexpr int SLOTS = DW ? (STAGES + 3) / 2 : STAGES;
 
     /* Reading column scales holds up the tensor cores. So dW's warpgroups lie side by side instead, and each
-     * one's waves, one above the other, share as many as there are registers to keep. */
+     * one's waves, one above the other, share them. */
     static constexpr bool STACKED = DW && WAVES == 2;
-    static constexpr int KEPT_SCALES = !STACKED ? 8 : VARIANT ? VARIANT : 8;
+    static constexpr int EARLY_SCALES = STACKED ? WIDE : 8;
+    static constexpr int REGISTERS = STACKED ? 240 : 232, LOADER_REGISTERS = 504 - 2 * REGISTERS;
 
     using sums = patch<1, WIDE>[WAVES];
 
@@ -101,11 +108,11 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     template <typename Make> __device__ __forceinline__ void run(Make make)
     {
         if (threadIdx.x >= PRODUCT_THREADS) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT_SCALES > 10 ? 24 : 40));
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
             if (warp == PRODUCT_WARPS && elected())
                 load_all();
         } else {
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(KEPT_SCALES > 10 ? 240 : 232));
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
             if (warp >= 4)
                 pass_turn(1);
             for (queue.start(plan, rows); queue.has_work(plan); queue.advance(plan, rows))
@@ -137,8 +144,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ place place_of(const work &w, int wave) const
     {
-        return place_in_warp(w.top + a_part(wave) * BOX + warp % 4 * WARP_ROWS, wave_left(w, wave), w.wanted ? rows : 0,
-                             GATED ? 2 * cols : cols);
+        return place_in_warp(w.top + a_part(wave) * BOX + warp % 4 * WARP_ROWS, wave_left(w, wave),
+                             w.wanted ? rows : 0, GATED ? 2 * cols : cols);
     }
 
     /* Continues the tile's chains over the next `steps` stages. A few blocks before the end, when the last
@@ -203,7 +210,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         /* Blocks that keep in step all want memory at the same time, and leave it idle in between. */
         if (plan.count() * plan.pair > STAGGERED_ROUNDS * gridDim.x)
-            for (const uint32_t start = clock(); (uint32_t)clock() - start < job.stagger * (blockIdx.x & ~1) / gridDim.x;)
+            for (const uint32_t start = clock();
+                 (uint32_t)clock() - start < job.stagger * (blockIdx.x & ~1) / gridDim.x;)
                 ;
         for (unsigned n = in_pairs(plan, blockIdx.x); n < plan.count(); n += in_pairs(plan, gridDim.x))
             load_tile(work_of(plan, n, rows));
@@ -275,7 +283,8 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     {
         const int group = warp / 4;
         const stage &first = stages[turn % STAGES], &second = stages[(turn + 1) % STAGES];
-        const place at = place_in_warp(threadIdx.x % 128 / 32 * WARP_ROWS, ISO_BLOCK + b_part(0) * WAVE_COLS, 0, 0);
+        const place at =
+            place_in_warp(threadIdx.x % 128 / 32 * WARP_ROWS, ISO_BLOCK + b_part(0) * WAVE_COLS, 0, 0);
         const float *scales = scales_of(turn);
         float a_scales[2];
         float2 b_scales[WIDE];
@@ -304,7 +313,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             }
             pass_turn(group);
             if (!wave)
-                read_b_scales(0, KEPT_SCALES);
+                read_b_scales(0, EARLY_SCALES);
             wait_for_products<1>();
             give_back(turn, last && whole);
             wait_for_products<0>();
@@ -312,8 +321,9 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             give_back(turn + whole, last);
 #pragma unroll
             for (int j = 0; j < WIDE; j++) {
-                if (j == (WIDE - KEPT_SCALES) / 4) /* the join has freed registers for the rest */
-                    read_b_scales(KEPT_SCALES, WIDE);
+                if (!STACKED &&
+                    j == (WIDE - EARLY_SCALES) / 4) /* the join has freed registers for the rest */
+                    read_b_scales(EARLY_SCALES, WIDE);
                 join<KIND>(sum[wave], part, j, a_scales, b_scales[j]);
             }
         }
@@ -351,15 +361,20 @@ inline bool fits_pipeline(const device &gpu, const iso_call &call, iso_op_kind k
     return gpu.products == path::wgmma && call.kind == kind && iso_is_packed(call.in[0].type);
 }
 
+/* With ISOBIT_CUDA_PAIRS, tests get the tilings and the many rounds of large products from small ones. */
 inline int product_blocks(const device &gpu)
 {
-    return gpu.processors / 2 * 2;
+    const char *most = getenv("ISOBIT_CUDA_PAIRS");
+    const int pairs = gpu.processors / 2;
+    return 2 * (most ? std::clamp(atoi(most), 1, pairs) : pairs);
 }
 
 inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
                            const product_job &job)
 {
-    product_job j = job; if (iso_tune[3]) j.stagger = iso_tune[3] * 1000 - 1000;
+    product_job j = job;
+    if (iso_tune[3])
+        j.stagger = iso_tune[3] * 1000 - 1000;
     on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, j);
 }
 

@@ -68,7 +68,8 @@ ISO_INLINE unsigned in_pairs(const schedule &s, unsigned blocks)
     return blocks >> (s.pair - 1);
 }
 
-/* A block's tiles, for a whole warp. The tensor cores wait between tiles, so the lanes work out many at once. */
+/* A block's tiles, for a whole warp. The tensor cores wait between tiles, so the lanes work out many at once.
+ */
 struct work_queue {
     unsigned number, lane = 0;
     int top_and_rest, left;
@@ -95,7 +96,8 @@ struct work_queue {
     __device__ work peek(int ahead) const
     {
         const unsigned packed = __shfl_sync(~0u, top_and_rest, lane + ahead);
-        return {(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, lane + ahead), (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)};
+        return {(int)(packed / ISO_BLOCK * ISO_BLOCK), __shfl_sync(~0u, left, lane + ahead),
+                (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)};
     }
 
     __device__ bool is_first(const schedule &s) const

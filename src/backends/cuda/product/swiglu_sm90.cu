@@ -149,13 +149,12 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
     outbox<BOXES> out = memory.product.outbox_of(p);
     warp_memory &mine = memory.of_warp[warp];
     const auto fetch = [&](const work &w) {
-        __syncwarp();
-        if (w.wanted && elected()) {
-            out.fetched.arrive_expecting(sizeof mine.gate_and_up);
-#pragma unroll
-            for (int part = 0; part < 2; part++)
-                load_pack(mine.gate_and_up[part], job.tail[2], p.warp_top(w), part * half + w.left, out.fetched);
-        }
+        if (w.wanted)
+            out.fetch(sizeof mine.gate_and_up, [&] {
+                for (int part = 0; part < 2; part++)
+                    load_pack(mine.gate_and_up[part], job.tail[2], p.warp_top(w), part * half + w.left,
+                              out.fetched);
+            });
     };
     p.run([&](const work &w) {
         if (p.queue.is_first(p.plan))
@@ -200,7 +199,6 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
         column_pair *pairs = memory.of_warp[PRODUCT_WARPS - 1].columns;
         pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
         pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
-        publish_shared();
         sync_product_threads();
         if (warp < PRODUCT_WARPS - 1)
             fetch(p.queue.peek(1));

@@ -52,7 +52,8 @@ __device__ inline void start_product(float (&d)[24][4], uint64_t a, uint64_t b, 
 }
 
 /* The same for 64 columns, with `a` in registers. */
-template <bool B_DOWN> __device__ inline void start_product(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b, bool add)
+template <bool B_DOWN>
+__device__ inline void start_product(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b, bool add)
 {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
                  " {" ISO_TEN() ISO_TEN(1) ISO_TEN(2) "%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1, %38;}"
