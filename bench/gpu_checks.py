@@ -1,13 +1,14 @@
 """The checks of gpu.py. Each returns a few words about what it saw, or raises."""
 
 import argparse
+import hashlib
 import json
 import os
 import random
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,14 @@ import probe
 from speed import random_ids
 
 ROOT = Path(__file__).resolve().parents[1]
+TINY = ROOT / "bench/tiny"
+# Each makes a CUDA graph with other edges.
+WAYS: list[dict[str, int | str]] = [
+    {"micro_batch": 1, "moments": "bf16"},
+    {"micro_batch": 7, "recompute": True},
+    {"math": "f32"},
+    {"lora_rank": 8},
+]
 PATHS = ["wgmma", "mma", "fma"]
 # Several checks and compilers share the cores.
 THREADS = max(1, len(os.sched_getaffinity(0)) // 4)
@@ -66,23 +75,32 @@ def same_on_both(result: Callable[[str], str], options: argparse.Namespace) -> s
     return on_cpu
 
 
-def weights(model: Path, options: argparse.Namespace) -> str:
-    """Three steps, on documents of full and of ragged lengths."""
+def weights(model: Path, options: argparse.Namespace, **recipe: int | str) -> str:
+    """Trains from seeded weights, on documents of full and of ragged lengths."""
     chance = random.Random(0)
-    documents = random_ids(model, 12, options.seq_len)
+    documents = random_ids(model, int(recipe["steps"]) * int(recipe["batch_size"]), int(recipe["seq_len"]))
     documents[1::2] = [ids[: chance.randrange(2, len(ids))] for ids in documents[1::2]]
 
     def digest(device: str) -> str:
         with tempfile.TemporaryDirectory() as folder:
-            steps = [{"step": documents[first : first + 4]} for first in (0, 4, 8)]
-            recipe = {"batch_size": 4, "seq_len": options.seq_len, "lr": 1e-3, "max_grad_norm": 1}
-            requests: list[Mapping[str, object]] = [*steps, {"save": folder}]
-            answers = probe.ask(
-                options.build, requests, model=model, init=True, device=device, threads=THREADS, **recipe
-            )
-            return str(answers[-1]["sha256"])
+            data, out = Path(folder, "data.jsonl"), Path(folder, "run")
+            data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
+            settings = {"model": model, "init": True, "data": data, "out": out, "lr": 1e-3, **recipe}
+            flags = probe.flags(settings | {"device": device, "threads": THREADS})
+            run([options.build / "isobit", "train", *flags], options)
+            (saved,) = out.glob("*model.safetensors")
+            return hashlib.sha256(saved.read_bytes()).hexdigest()
 
     return same_on_both(digest, options)
+
+
+def long_document(head_size: int, options: argparse.Namespace) -> str:
+    length = 16 * options.seq_len
+    shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": head_size}
+    with tempfile.TemporaryDirectory() as folder:
+        config = json.loads((TINY / "config.json").read_text()) | shape | {"max_position_embeddings": length}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return weights(Path(folder), options, steps=1, batch_size=1, seq_len=length)
 
 
 def tokens(model: Path, options: argparse.Namespace) -> str:
@@ -109,5 +127,12 @@ def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tu
         yield "every op in x16, with each product on two blocks, equals the reference", few_blocks
         yield "inexact tensor cores are not used", partial(passes, [options.build / "test_exactness"], options)
     yield "the demo gives the README's digest", partial(demo, options)
-    yield f"three steps of {small.name} give the CPU's model.safetensors", partial(weights, small, options)
+    three_steps = partial(weights, small, options, steps=3, batch_size=4, seq_len=options.seq_len)
+    yield f"three steps of {small.name} give the CPU's model.safetensors", three_steps
+    for way in WAYS:
+        train = partial(weights, TINY, options, steps=3, batch_size=20, seq_len=300, **way)
+        yield f"training with {' '.join(probe.flags(way))} gives the CPU's weights", train
+    for size in (64, 128):
+        name = f"a document of {16 * options.seq_len} tokens, with heads of {size}, gives the CPU's weights"
+        yield name, partial(long_document, size, options)
     yield f"{large.name} gives the CPU's tokens and log-probs", partial(tokens, large, options)
