@@ -1,0 +1,98 @@
+"""An iso_net, which builds each distinct variable once however often Python asks for it."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isobit._binding import check, choose, create, ffi, lib, to_c
+from isobit._handle import Handle
+from isobit.runtime import Runtime
+
+Floats = NDArray[np.float32]
+BATCH: int = lib.ISO_BATCH
+
+
+class Variable:
+    """An iso_var. Its first size is BATCH if it depends on an input."""
+
+    __slots__ = ("pointer", "sizes")
+
+    def __init__(self, pointer: Any):
+        dims = lib.iso_var_dims(pointer)
+        self.pointer = pointer
+        self.sizes: tuple[int, ...] = tuple(dims.sizes[0 : dims.rank])
+
+
+class Dims(tuple[int, ...]):
+    """An argument that is an iso_dims."""
+
+
+class Variables(tuple[Any, ...]):
+    """An argument that is an array of variables."""
+
+
+def _to_argument(value: Any) -> Any:
+    if isinstance(value, Variable):
+        return value.pointer
+    if isinstance(value, Variables):
+        return [variable.pointer for variable in value]
+    if isinstance(value, Dims):
+        return len(value), value[: lib.ISO_MAX_RANK]
+    if isinstance(value, str):
+        return to_c(value)
+    return ffi.NULL if value is None else value
+
+
+def buffer(array: Floats) -> Any:
+    return ffi.from_buffer("float[]", array)
+
+
+class Net:
+    def __init__(self, runtime: Runtime, math: str, seed: int):
+        self.runtime = runtime
+        parent, kind = runtime._handle, choose("math", "MATH", math)
+        with parent.turn():
+            pointer = create("iso_net", lib.iso_net_open, parent.pointer, kind, seed)
+            self.handle = Handle("module", pointer, lib.iso_net_close, parent).close_with(self)
+        self.version = 0  # counts the changes to parameters
+        self.parameters: dict[str, Variable] = {}
+        self.frozen: set[Variable] = set()
+        self._built: dict[Hashable, Variable] = {}
+
+    def build(self, function: str, arguments: tuple[Any, ...], copy: int = 0) -> Variable:
+        """The result of a builder. Each `copy` is a variable of its own."""
+        key = function, arguments, copy
+        if key not in self._built:
+            with self.handle.turn():
+                net = self.handle.pointer
+                pointer = getattr(lib, function)(net, *map(_to_argument, arguments))
+                try:
+                    check(lib.iso_net_status(net))
+                finally:
+                    lib.iso_net_recover(net)
+                self._built[key] = Variable(pointer)
+        return self._built[key]
+
+    def call(self, function: str, *arguments: Any) -> None:
+        with self.handle.turn():
+            check(getattr(lib, function)(self.handle.pointer, *map(_to_argument, arguments)))
+
+    def freeze(self, parameter: Variable, frozen: bool) -> None:
+        self.call("iso_net_freeze", parameter, frozen)
+        (self.frozen.add if frozen else self.frozen.discard)(parameter)
+
+    def clear_gradients(self) -> None:
+        with self.handle.turn():
+            lib.iso_net_clear_gradients(self.handle.pointer)
+
+    def run(
+        self, function: str, variable: Variable, feeds: Mapping[Variable, NDArray[Any]], result: Any
+    ) -> None:
+        rows = ffi.new(
+            "iso_feed[]", [(input.pointer, ffi.from_buffer(array)) for input, array in feeds.items()]
+        )
+        examples = len(next(iter(feeds.values()))) if feeds else 1
+        # Dropout that is off is left out of the graph, so every batch counts as training.
+        self.call(function, variable, ffi.new("iso_net_batch *", (examples, rows, len(feeds), True)), result)

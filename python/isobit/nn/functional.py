@@ -1,0 +1,152 @@
+"""The ops of torch.nn.functional, on lazy tensors. include/isobit/layers.h defines each."""
+
+from collections.abc import Sequence
+
+from isobit.errors import UnsupportedError
+from isobit.nn._net import Variables
+from isobit.nn.tensor import Lift, Loss, Operand, Tensor, apply
+from isobit.nn.tensor import formula as formula
+
+Pair = int | tuple[int, int]
+
+
+def pair(value: Pair) -> tuple[int, int]:
+    down, across = value if isinstance(value, Sequence) else (value, value)
+    return down, across
+
+
+def _window(*members: Pair) -> tuple[tuple[int, int], ...]:
+    return tuple(map(pair, members))
+
+
+def _optional(value: Tensor | None) -> Lift | None:
+    return None if value is None else Lift(value)
+
+
+def relu(x: Tensor) -> Tensor:
+    return apply("relu", Lift(x))
+
+
+def silu(x: Tensor) -> Tensor:
+    return apply("silu", Lift(x))
+
+
+def gelu(x: Tensor) -> Tensor:
+    return apply("gelu", Lift(x))
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return apply("sigmoid", Lift(x))
+
+
+def tanh(x: Tensor) -> Tensor:
+    return apply("tanh", Lift(x))
+
+
+def softmax(x: Tensor, dim: int) -> Tensor:
+    return apply("softmax", Lift(x), dim)
+
+
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    return apply("log_softmax", Lift(x), dim)
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    if not training:
+        return x
+    x._dropouts += 1  # each dropout of the same tensor has its own mask
+    return apply("dropout", x, p, copy=x._dropouts)
+
+
+def axpy(scale: float, x: Operand, y: Operand) -> Tensor:
+    """scale * x + y."""
+    return apply("axpy", scale, Lift(x), Lift(y))
+
+
+def fill_triangle(x: Tensor, value: float, diagonal: int = 0) -> Tensor:
+    """Puts the value above this diagonal of the last two dimensions."""
+    return apply("fill_triangle", Lift(x), diagonal, value)
+
+
+def cat(parts: Sequence[Operand], dim: int) -> Tensor:
+    return apply("concatenate", Variables(map(Lift, parts)), len(parts), dim)
+
+
+def linear(x: Operand, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return apply("linear", Lift(x), Lift(weight), _optional(bias))
+
+
+def embedding(ids: Operand, weight: Tensor) -> Tensor:
+    return apply("embedding", Lift(ids), Lift(weight))
+
+
+def rms_norm(x: Operand, *, weight: Tensor | None = None, eps: float = 2.0**-23) -> Tensor:
+    """Over the last dimension."""
+    return apply("rms_norm", Lift(x), _optional(weight), eps)
+
+
+def layer_norm(
+    x: Operand, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Over the last dimension."""
+    return apply("layer_norm", Lift(x), _optional(weight), _optional(bias), eps)
+
+
+def group_norm(
+    x: Operand, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    return apply("group_norm", Lift(x), num_groups, _optional(weight), _optional(bias), eps)
+
+
+def conv2d(
+    x: Operand,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+) -> Tensor:
+    return apply("conv2d", Lift(x), Lift(weight), _optional(bias), _window(0, stride, padding, dilation))
+
+
+def max_pool2d(
+    x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
+) -> Tensor:
+    return apply("max_pool2d", Lift(x), _window(kernel_size, stride or kernel_size, padding, dilation))
+
+
+def avg_pool2d(x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+    return apply("avg_pool2d", Lift(x), _window(kernel_size, stride or kernel_size, padding, 1))
+
+
+def rope(x: Tensor, theta: float = 10000.0) -> Tensor:
+    """Llama's rotary embedding of [batch, tokens, heads, head size]."""
+    return apply("rope", Lift(x), theta)
+
+
+def causal_attention(queries: Operand, keys: Operand, values: Operand) -> Tensor:
+    """On [batch, tokens, heads, head size]. Keys and values may have fewer heads."""
+    return apply("causal_attention", Lift(queries), Lift(keys), Lift(values))
+
+
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool = False
+) -> Tensor:
+    """The same on PyTorch's [batch, heads, tokens, head size]."""
+    if not is_causal:
+        raise UnsupportedError("scaled_dot_product_attention: only is_causal=True is implemented")
+    return causal_attention(*(x.transpose(1, 2) for x in (query, key, value))).transpose(1, 2)
+
+
+def mse_loss(x: Tensor, target: Operand) -> Loss:
+    return Loss(apply("mse", Lift(x), Lift(target)))
+
+
+def cross_entropy(logits: Tensor, labels: Operand) -> Loss:
+    """The classes are the last dimension. Labels of -100 are ignored."""
+    return Loss(apply("cross_entropy", Lift(logits), Lift(labels)))
+
+
+def nll_loss(log_probs: Tensor, labels: Operand) -> Loss:
+    """The classes are the last dimension. Labels of -100 are ignored."""
+    return Loss(apply("nll", Lift(log_probs), Lift(labels)))

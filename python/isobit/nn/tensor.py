@@ -1,0 +1,291 @@
+"""Tensors are lazy: an op adds to a graph, and `numpy`, `item` or `backward` runs all of it in one call."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isobit._binding import ffi, lib
+from isobit.errors import InvalidError
+from isobit.nn._net import BATCH, Dims, Floats, Net, Variable, Variables, buffer
+
+# A Tensor, or a batch of examples as a NumPy array, as anything with __dlpack__, or as nested lists.
+Operand = Any
+Feeds = dict[Variable, NDArray[Any]]
+
+
+def to_numpy(values: Any) -> NDArray[Any]:
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        return np.from_dlpack(values)
+    return np.asarray(values)
+
+
+def _to_batch(values: Any) -> NDArray[Any]:
+    """A copy, since the caller may reuse its array before the graph runs."""
+    array = to_numpy(values)
+    if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "fiu":
+        raise InvalidError(f"an input must be a batch of numbers, not {array.dtype} of shape {array.shape}")
+    batch = array.astype(np.float32 if array.dtype.kind == "f" else np.int32, order="C")
+    if array.dtype.kind != "f" and (batch != array).any():
+        raise InvalidError("an input of integers must fit in 32 bits")
+    return batch
+
+
+class Tensor:
+    """A value still to be computed. Its first dimension is the batch, unless only parameters make it."""
+
+    __array_ufunc__ = None  # so that array + tensor comes here
+
+    def __init__(self, net: Net, variable: Variable, feeds: Feeds, recipe: tuple[Any, ...] | None = None):
+        self._net, self._variable, self._feeds, self._recipe = net, variable, feeds, recipe
+        self._version = net.version
+        self._dropouts = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = self._variable.sizes
+        return (len(next(iter(self._feeds.values()))), *sizes[1:]) if self._feeds else sizes
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Tensor has no truth value; test the result of .numpy()")
+
+    def _check_fresh(self) -> None:
+        if self._version != self._net.version:
+            raise InvalidError(
+                "the parameters have changed since this tensor was made; call .numpy() or .item() before "
+                "the optimizer's step, or run the module again"
+            )
+
+    def numpy(self) -> Floats:
+        """Computes the values, into a new array."""
+        self._check_fresh()
+        result = np.empty(self.shape, np.float32)
+        self._net.run("iso_net_run", self._variable, self._feeds, buffer(result))
+        return result
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def argmax(self, dim: int) -> NDArray[np.intp]:
+        """Computes the values, and returns the places of the largest."""
+        return np.asarray(self.numpy().argmax(dim))
+
+    def mean(self) -> "Loss":
+        """The mean of all values, as a loss."""
+        return Loss(self)
+
+    def sum(self, dim: int, keepdim: bool = False) -> "Tensor":
+        total = apply("sum", self, dim)
+        return (
+            total if keepdim else total.reshape([n for i, n in enumerate(self.shape) if i != dim % self.ndim])
+        )
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        """One size may be -1. The batch must stay as it is."""
+        sizes = [n for part in shape for n in (part if isinstance(part, Sequence) else [part])]
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            sizes[sizes.index(-1)] = math.prod(self.shape) // -math.prod(sizes)
+        if self._feeds and sizes[:1] != [self.shape[0]]:
+            raise InvalidError(f"reshape: {self.shape} to {tuple(sizes)} would change the batch dimension")
+        return apply("reshape", self, Dims([BATCH, *sizes[1:]] if self._feeds else sizes))
+
+    view = reshape
+
+    def flatten(self, start_dim: int) -> "Tensor":
+        return self.reshape(*self.shape[:start_dim], -1)
+
+    def transpose(self, dim0: int, dim1: int) -> "Tensor":
+        return apply("transpose", self, dim0, dim1)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Tensor":
+        return apply("narrow", self, dim, start, length)
+
+    def __add__(self, other: Operand) -> "Tensor":
+        return (
+            apply("affine", self, 1.0, float(other)) if _is_number(other) else apply("add", self, Lift(other))
+        )
+
+    def __mul__(self, other: Operand) -> "Tensor":
+        if _is_number(other):
+            return apply("affine", self, float(other), 0.0)
+        return apply("multiply", self, Lift(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Tensor":
+        return formula("-a", self)
+
+    def __sub__(self, other: Operand) -> "Tensor":
+        return self + -float(other) if _is_number(other) else formula("a - b", self, other)
+
+    def __rsub__(self, other: Operand) -> "Tensor":
+        return (-self).__add__(other)
+
+    def __truediv__(self, other: Operand) -> "Tensor":
+        return (
+            formula(f"a / ({float(other)!r})", self) if _is_number(other) else formula("a / b", self, other)
+        )
+
+    def __rtruediv__(self, other: Operand) -> "Tensor":
+        return (
+            formula(f"({float(other)!r}) / a", self) if _is_number(other) else formula("b / a", self, other)
+        )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+class Lift:
+    """Marks an argument of `apply` as an operand, which becomes an input if it is not a Tensor."""
+
+    def __init__(self, value: Operand):
+        self.value = value
+
+
+def _input(net: Net, batch: NDArray[Any], taken: Any) -> Tensor:
+    """Takes the first free input of this type and shape, so that each step of a loop gives the same graph."""
+    element = lib.ISO_FLOATS if batch.dtype.kind == "f" else lib.ISO_INTEGERS
+    dims = Dims((BATCH, *batch.shape[1:]))
+    names = (f"input {slot} ({batch.dtype.char}{list(dims[1:])})" for slot in itertools.count())
+    inputs = (net.build("iso_net_input", (name, element, dims)) for name in names)
+    variable = next(variable for variable in inputs if variable not in taken)
+    return Tensor(net, variable, {variable: batch})
+
+
+def as_tensor(net: Net, value: Operand) -> Tensor:
+    return value if isinstance(value, Tensor) else _input(net, _to_batch(value), ())
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
+    groups = (value if isinstance(value, Variables) else (value,) for value in arguments)
+    return [value for group in groups for value in group if isinstance(value, Tensor)]
+
+
+def _map_tensors(arguments: Sequence[Any], change: Any) -> tuple[Any, ...]:
+    return tuple(
+        change(value)
+        if isinstance(value, Tensor | Lift)
+        else Variables(_map_tensors(value, change))
+        if isinstance(value, Variables)
+        else value
+        for value in arguments
+    )
+
+
+def _move(tensor: Tensor, feeds: Feeds) -> Tensor:
+    """The same value, with each array at the input that it has in `feeds`, or at one that is free there."""
+    net, places = tensor._net, {id(array): variable for variable, array in feeds.items()}
+    moved: dict[int, Tensor] = {}
+    taken = set(feeds)
+    pending = [tensor]
+    while pending:
+        node = pending[-1]
+        operands = _tensors_in(node._recipe[1]) if node._recipe and node._feeds else []
+        if waiting := [operand for operand in operands if id(operand) not in moved]:
+            pending += waiting
+            continue
+        if id(pending.pop()) in moved:
+            continue
+        if not node._feeds:
+            moved[id(node)] = node
+        elif node._recipe:
+            name, arguments, copy = node._recipe
+            moved[id(node)] = _build(net, name, _map_tensors(arguments, lambda x: moved[id(x)]), copy)
+        else:
+            (batch,) = node._feeds.values()
+            if id(batch) not in places:
+                places[id(batch)] = _input(net, batch, taken)._variable
+                taken.add(places[id(batch)])
+            moved[id(node)] = Tensor(net, places[id(batch)], {places[id(batch)]: batch})
+    return moved[id(tensor)]
+
+
+def _build(net: Net, name: str, arguments: tuple[Any, ...], copy: int) -> Tensor:
+    feeds = {input: array for tensor in _tensors_in(arguments) for input, array in tensor._feeds.items()}
+    variable = net.build("iso_nn_" + name, _map_tensors(arguments, lambda x: x._variable), copy)
+    return Tensor(net, variable, feeds, (name, arguments, copy))
+
+
+def apply(name: str, *arguments: Any, copy: int = 0) -> Tensor:
+    """Calls iso_nn_<name>."""
+    arguments = _map_tensors(
+        arguments, lambda x: x.value if isinstance(x, Lift) and isinstance(x.value, Tensor) else x
+    )
+    tensors = _tensors_in(arguments)
+    if not tensors:
+        raise TypeError(
+            f"{name}: no operand is a Tensor; arrays become tensors when a Module is called on them"
+        )
+    net = tensors[0]._net
+    feeds: Feeds = {}
+
+    def join(operand: Tensor | Lift) -> Tensor:
+        tensor = _input(net, _to_batch(operand.value), feeds) if isinstance(operand, Lift) else operand
+        if tensor._net is not net:
+            raise InvalidError(f"{name}: the operands come from separate modules; put those in one Module")
+        tensor._check_fresh()
+        if feeds and tensor._feeds:
+            if len(next(iter(feeds.values()))) != tensor.shape[0]:
+                sizes = len(next(iter(feeds.values()))), tensor.shape[0]
+                raise InvalidError(f"{name}: the operands have batches of {sizes[0]} and {sizes[1]} examples")
+            if any(feeds.get(input, array) is not array for input, array in tensor._feeds.items()):
+                tensor = _move(tensor, feeds)
+        feeds.update(tensor._feeds)
+        return tensor
+
+    return _build(net, name, _map_tensors(arguments, join), copy)
+
+
+def formula(text: str, *operands: Operand) -> Tensor:
+    """An element-wise op of your own on the operands a, b, c and d, such as "a * sigmoid(1.702 * a)"."""
+    return apply("formula", text, Variables(map(Lift, operands)), len(operands))
+
+
+class Loss:
+    """The mean of a tensor's values, less those of ignored labels."""
+
+    def __init__(self, losses: Tensor):
+        self._losses = losses
+        self._value: float | None = None
+
+    def backward(self) -> None:
+        """Adds this batch to the gradients, those of the mean over all batches since the last step."""
+        losses, value = self._losses, ffi.new("double *")
+        losses._check_fresh()
+        losses._net.run("iso_net_backward", losses._variable, losses._feeds, value)
+        self._value = value[0]
+
+    def item(self) -> float:
+        """The value, which costs nothing after `backward`."""
+        if self._value is None:
+            values, recipe = self._losses.numpy(), self._losses._recipe
+            if recipe and recipe[0] in ("cross_entropy", "nll"):
+                (labels,) = recipe[1][1]._feeds.values()
+                values = values[labels != lib.ISO_IGNORED_LABEL]
+            self._value = math.fsum(values.flat) / values.size if values.size else math.nan
+        return self._value
+
+    __float__ = item
+
+    def __repr__(self) -> str:
+        return f"Loss({self.item()})"
