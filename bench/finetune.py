@@ -67,6 +67,9 @@ def run_trl(flags: dict[str, object], setting: tuple[str, str]) -> probe.Run:
 def fastest_setting(flags: dict[str, object], options: argparse.Namespace, folder: Path) -> tuple[str, str]:
     # Without bf16 instructions, bf16 is many times slower than f32.
     precisions = PRECISIONS if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
+    # Weights that are held in bf16 round most updates away, which is another recipe, and a worse one.
+    if "lora_rank" not in flags and "bf16" not in options.peer.split():
+        precisions = [precision for precision in precisions if precision != "bf16"]
     settings = [s for s in itertools.product(precisions, BATCHINGS) if set(options.peer.split()) <= set(s)]
     if not settings:
         sys.exit(f"--peer takes a word of {precisions}, of {BATCHINGS}, or one of each")
