@@ -157,12 +157,14 @@ def test_one_line_changes_the_machine_and_no_bit(tmp_path):
     for index in range(2):
         first[index].save(tmp_path / str(index))
         second[index].load(tmp_path / str(index))
+    second[0].eval()(normal(2, 7)).numpy()  # which must not shift the masks
+    second[0].train()
     take_steps(*second, range(2, 4))
     assert bits(second[0]) == bits(whole[0]) != bits(first[0])
 
 
 def test_a_loop_builds_its_graph_once():
-    model = perceptron()
+    model = nn.Sequential(nn.Dropout(), perceptron())
     optimizer = optim.SGD(model.parameters())
     take_steps(model, optimizer, [0])
     built = len(model._net._built)
@@ -175,7 +177,7 @@ def test_inputs_are_copied_and_dropout_follows_the_mode():
     first = model(x)
     x[:] = 3
     assert set(first.numpy().flat) == {0, 2}
-    assert (F.dropout(first) - F.dropout(first)).numpy().any()
+    assert (F.dropout(-first) - F.dropout(-first)).numpy().any()
     assert (model.eval()(x).numpy() == 3).all()
 
 

@@ -1,5 +1,6 @@
 """An iso_net, which builds each distinct variable once however often Python asks for it."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -17,11 +18,11 @@ BATCH: int = lib.ISO_BATCH
 class Variable:
     """An iso_var. Its first size is BATCH if it depends on an input."""
 
-    __slots__ = ("pointer", "sizes")
+    __slots__ = ("is_random", "pointer", "sizes")
 
-    def __init__(self, pointer: Any):
+    def __init__(self, pointer: Any, is_random: bool):
         dims = lib.iso_var_dims(pointer)
-        self.pointer = pointer
+        self.pointer, self.is_random = pointer, is_random
         self.sizes: tuple[int, ...] = tuple(dims.sizes[0 : dims.rank])
 
 
@@ -31,6 +32,12 @@ class Dims(tuple[int, ...]):
 
 class Variables(tuple[Any, ...]):
     """An argument that is an array of variables."""
+
+
+def _is_random(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_random, value))
+    return isinstance(value, Variable) and value.is_random
 
 
 def _to_argument(value: Any) -> Any:
@@ -59,12 +66,14 @@ class Net:
         self.version = 0  # counts the changes to parameters
         self.parameters: dict[str, Variable] = {}
         self.frozen: set[Variable] = set()
+        self.dropouts: Counter[Variable] = Counter()  # of each variable, since the last run
         self._built: dict[Hashable, Variable] = {}
 
     def build(self, function: str, arguments: tuple[Any, ...], copy: int = 0) -> Variable:
         """The result of a builder. Each `copy` is a variable of its own."""
         key = function, arguments, copy
-        if key not in self._built:
+        variable = self._built.get(key)
+        if variable is None:
             with self.handle.turn():
                 net = self.handle.pointer
                 pointer = getattr(lib, function)(net, *map(_to_argument, arguments))
@@ -72,8 +81,10 @@ class Net:
                     check(lib.iso_net_status(net))
                 finally:
                     lib.iso_net_recover(net)
-                self._built[key] = Variable(pointer)
-        return self._built[key]
+                variable = self._built[key] = Variable(
+                    pointer, function == "iso_nn_dropout" or _is_random(arguments)
+                )
+        return variable
 
     def call(self, function: str, *arguments: Any) -> None:
         with self.handle.turn():
@@ -94,5 +105,7 @@ class Net:
             "iso_feed[]", [(input.pointer, ffi.from_buffer(array)) for input, array in feeds.items()]
         )
         examples = len(next(iter(feeds.values()))) if feeds else 1
-        # Dropout that is off is left out of the graph, so every batch counts as training.
-        self.call(function, variable, ffi.new("iso_net_batch *", (examples, rows, len(feeds), True)), result)
+        self.dropouts.clear()
+        # Dropout that is off is left out of the graph, and such a run must not use up a draw.
+        batch = ffi.new("iso_net_batch *", (examples, rows, len(feeds), variable.is_random))
+        self.call(function, variable, batch, result)

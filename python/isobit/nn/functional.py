@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from isobit.errors import UnsupportedError
 from isobit.nn._net import Variables
-from isobit.nn.tensor import Lift, Loss, Operand, Tensor, apply
+from isobit.nn.tensor import Loss, Operand, Tensor, apply, lift
 from isobit.nn.tensor import formula as formula
 
 Pair = int | tuple[int, int]
 
 
 def pair(value: Pair) -> tuple[int, int]:
-    down, across = value if isinstance(value, Sequence) else (value, value)
+    down, across = value if isinstance(value, tuple | list) else (value, value)
     return down, across
 
 
@@ -19,83 +19,83 @@ def _window(*members: Pair) -> tuple[tuple[int, int], ...]:
     return tuple(map(pair, members))
 
 
-def _optional(value: Tensor | None) -> Lift | None:
-    return None if value is None else Lift(value)
+def _optional(value: Tensor | None) -> Operand:
+    return None if value is None else lift(value)
 
 
 def relu(x: Tensor) -> Tensor:
-    return apply("relu", Lift(x))
+    return apply("relu", lift(x))
 
 
 def silu(x: Tensor) -> Tensor:
-    return apply("silu", Lift(x))
+    return apply("silu", lift(x))
 
 
 def gelu(x: Tensor) -> Tensor:
-    return apply("gelu", Lift(x))
+    return apply("gelu", lift(x))
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return apply("sigmoid", Lift(x))
+    return apply("sigmoid", lift(x))
 
 
 def tanh(x: Tensor) -> Tensor:
-    return apply("tanh", Lift(x))
+    return apply("tanh", lift(x))
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:
-    return apply("softmax", Lift(x), dim)
+    return apply("softmax", lift(x), dim)
 
 
 def log_softmax(x: Tensor, dim: int) -> Tensor:
-    return apply("log_softmax", Lift(x), dim)
+    return apply("log_softmax", lift(x), dim)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     if not training:
         return x
-    x._dropouts += 1  # each dropout of the same tensor has its own mask
-    return apply("dropout", x, p, copy=x._dropouts)
+    x._net.dropouts[x._variable] += 1  # each dropout of the same value has its own mask
+    return apply("dropout", x, p, copy=x._net.dropouts[x._variable])
 
 
 def axpy(scale: float, x: Operand, y: Operand) -> Tensor:
     """scale * x + y."""
-    return apply("axpy", scale, Lift(x), Lift(y))
+    return apply("axpy", scale, lift(x), lift(y))
 
 
 def fill_triangle(x: Tensor, value: float, diagonal: int = 0) -> Tensor:
     """Puts the value above this diagonal of the last two dimensions."""
-    return apply("fill_triangle", Lift(x), diagonal, value)
+    return apply("fill_triangle", lift(x), diagonal, value)
 
 
 def cat(parts: Sequence[Operand], dim: int) -> Tensor:
-    return apply("concatenate", Variables(map(Lift, parts)), len(parts), dim)
+    return apply("concatenate", Variables(map(lift, parts)), len(parts), dim)
 
 
 def linear(x: Operand, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return apply("linear", Lift(x), Lift(weight), _optional(bias))
+    return apply("linear", lift(x), lift(weight), _optional(bias))
 
 
 def embedding(ids: Operand, weight: Tensor) -> Tensor:
-    return apply("embedding", Lift(ids), Lift(weight))
+    return apply("embedding", lift(ids), lift(weight))
 
 
 def rms_norm(x: Operand, *, weight: Tensor | None = None, eps: float = 2.0**-23) -> Tensor:
     """Over the last dimension."""
-    return apply("rms_norm", Lift(x), _optional(weight), eps)
+    return apply("rms_norm", lift(x), _optional(weight), eps)
 
 
 def layer_norm(
     x: Operand, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Over the last dimension."""
-    return apply("layer_norm", Lift(x), _optional(weight), _optional(bias), eps)
+    return apply("layer_norm", lift(x), _optional(weight), _optional(bias), eps)
 
 
 def group_norm(
     x: Operand, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    return apply("group_norm", Lift(x), num_groups, _optional(weight), _optional(bias), eps)
+    return apply("group_norm", lift(x), num_groups, _optional(weight), _optional(bias), eps)
 
 
 def conv2d(
@@ -106,27 +106,27 @@ def conv2d(
     padding: Pair = 0,
     dilation: Pair = 1,
 ) -> Tensor:
-    return apply("conv2d", Lift(x), Lift(weight), _optional(bias), _window(0, stride, padding, dilation))
+    return apply("conv2d", lift(x), lift(weight), _optional(bias), _window(0, stride, padding, dilation))
 
 
 def max_pool2d(
     x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
 ) -> Tensor:
-    return apply("max_pool2d", Lift(x), _window(kernel_size, stride or kernel_size, padding, dilation))
+    return apply("max_pool2d", lift(x), _window(kernel_size, stride or kernel_size, padding, dilation))
 
 
 def avg_pool2d(x: Tensor, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
-    return apply("avg_pool2d", Lift(x), _window(kernel_size, stride or kernel_size, padding, 1))
+    return apply("avg_pool2d", lift(x), _window(kernel_size, stride or kernel_size, padding, 1))
 
 
 def rope(x: Tensor, theta: float = 10000.0) -> Tensor:
     """Llama's rotary embedding of [batch, tokens, heads, head size]."""
-    return apply("rope", Lift(x), theta)
+    return apply("rope", lift(x), theta)
 
 
 def causal_attention(queries: Operand, keys: Operand, values: Operand) -> Tensor:
     """On [batch, tokens, heads, head size]. Keys and values may have fewer heads."""
-    return apply("causal_attention", Lift(queries), Lift(keys), Lift(values))
+    return apply("causal_attention", lift(queries), lift(keys), lift(values))
 
 
 def scaled_dot_product_attention(
@@ -139,14 +139,14 @@ def scaled_dot_product_attention(
 
 
 def mse_loss(x: Tensor, target: Operand) -> Loss:
-    return Loss(apply("mse", Lift(x), Lift(target)))
+    return Loss(apply("mse", lift(x), lift(target)))
 
 
 def cross_entropy(logits: Tensor, labels: Operand) -> Loss:
     """The classes are the last dimension. Labels of -100 are ignored."""
-    return Loss(apply("cross_entropy", Lift(logits), Lift(labels)))
+    return Loss(apply("cross_entropy", lift(logits), lift(labels)))
 
 
 def nll_loss(log_probs: Tensor, labels: Operand) -> Loss:
     """The classes are the last dimension. Labels of -100 are ignored."""
-    return Loss(apply("nll", Lift(log_probs), Lift(labels)))
+    return Loss(apply("nll", lift(log_probs), lift(labels)))

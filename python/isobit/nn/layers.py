@@ -42,7 +42,7 @@ class ModuleList(Module):
         return getattr(self, str(range(self._count)[index]))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(self._count))
+        return iter([getattr(self, str(index)) for index in range(self._count)])
 
 
 class Sequential(ModuleList):

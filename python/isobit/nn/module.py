@@ -37,7 +37,7 @@ class Parameter(Tensor):
     def _declare(self, shape: tuple[int, ...], kind: int, scale: float, requires_grad: bool) -> None:
         self._shape, self._draw, self._requires_grad = Dims(shape), (kind, scale), requires_grad
         self._place: tuple[Net, Variable] | None = None
-        self._feeds, self._recipe, self._dropouts = {}, None, 0
+        self._feeds, self._recipe = {}, None
 
     def _make_in(self, net: Net, name: str) -> Variable:
         values = self.numpy() if self._place else self._first_values
@@ -112,6 +112,10 @@ class Parameter(Tensor):
             self._first_values = self._fitted(values)
 
 
+def _is_array(value: Any) -> bool:
+    return not isinstance(value, Tensor) and hasattr(value, "__dlpack__")
+
+
 class Module:
     """Define `forward`, and keep parameters and other modules in attributes."""
 
@@ -122,14 +126,14 @@ class Module:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """Arrays among the arguments become tensors."""
-
-        def lift(value: Any) -> Any:
-            if isinstance(value, Tensor) or not hasattr(value, "__dlpack__"):
-                return value
-            given = (x._net for x in (*inputs, *options.values()) if isinstance(x, Tensor))
-            return as_tensor(next(given, None) or self._placed(), value)
-
-        return self.forward(*map(lift, inputs), **{name: lift(value) for name, value in options.items()})
+        for value in (*inputs, *options.values()):
+            if _is_array(value):
+                given = (x._net for x in (*inputs, *options.values()) if isinstance(x, Tensor))
+                net = next(given, None) or self._placed()
+                inputs = tuple(as_tensor(net, x) if _is_array(x) else x for x in inputs)
+                options = {name: as_tensor(net, x) if _is_array(x) else x for name, x in options.items()}
+                break
+        return self.forward(*inputs, **options)
 
     def _members(
         self, prefix: str = "", seen: set[int] | None = None

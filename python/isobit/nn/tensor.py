@@ -1,8 +1,7 @@
 """Tensors are lazy: an op adds to a graph, and `numpy`, `item` or `backward` runs all of it in one call."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,6 @@ class Tensor:
     def __init__(self, net: Net, variable: Variable, feeds: Feeds, recipe: tuple[Any, ...] | None = None):
         self._net, self._variable, self._feeds, self._recipe = net, variable, feeds, recipe
         self._version = net.version
-        self._dropouts = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,13 +119,13 @@ class Tensor:
 
     def __add__(self, other: Operand) -> "Tensor":
         return (
-            apply("affine", self, 1.0, float(other)) if _is_number(other) else apply("add", self, Lift(other))
+            apply("affine", self, 1.0, float(other)) if _is_number(other) else apply("add", self, lift(other))
         )
 
     def __mul__(self, other: Operand) -> "Tensor":
         if _is_number(other):
             return apply("affine", self, float(other), 0.0)
-        return apply("multiply", self, Lift(other))
+        return apply("multiply", self, lift(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -155,41 +153,41 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-class Lift:
-    """Marks an argument of `apply` as an operand, which becomes an input if it is not a Tensor."""
-
-    def __init__(self, value: Operand):
-        self.value = value
+def lift(value: Operand) -> Tensor | NDArray[Any]:
+    """An operand for `apply`, which makes an input of an array."""
+    return value if isinstance(value, Tensor) else _to_batch(value)
 
 
-def _input(net: Net, batch: NDArray[Any], taken: Any) -> Tensor:
+def _input(net: Net, batch: NDArray[Any], taken: Container[Variable]) -> Tensor:
     """Takes the first free input of this type and shape, so that each step of a loop gives the same graph."""
     element = lib.ISO_FLOATS if batch.dtype.kind == "f" else lib.ISO_INTEGERS
-    dims = Dims((BATCH, *batch.shape[1:]))
-    names = (f"input {slot} ({batch.dtype.char}{list(dims[1:])})" for slot in itertools.count())
-    inputs = (net.build("iso_net_input", (name, element, dims)) for name in names)
-    variable = next(variable for variable in inputs if variable not in taken)
+    slot, dims = 0, Dims((BATCH, *batch.shape[1:]))
+    while (variable := net.build("iso_net_input", ("input", element, dims), slot)) in taken:
+        slot += 1
     return Tensor(net, variable, {variable: batch})
 
 
-def as_tensor(net: Net, value: Operand) -> Tensor:
-    return value if isinstance(value, Tensor) else _input(net, _to_batch(value), ())
+def as_tensor(net: Net, values: Any) -> Tensor:
+    return _input(net, _to_batch(values), ())
 
 
-def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
-    groups = (value if isinstance(value, Variables) else (value,) for value in arguments)
-    return [value for group in groups for value in group if isinstance(value, Tensor)]
+def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
+    for value in arguments:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, Variables):
+            yield from _tensors_in(value)
 
 
-def _map_tensors(arguments: Sequence[Any], change: Any) -> tuple[Any, ...]:
-    return tuple(
-        change(value)
-        if isinstance(value, Tensor | Lift)
-        else Variables(_map_tensors(value, change))
-        if isinstance(value, Variables)
-        else value
-        for value in arguments
-    )
+def _replace(arguments: Sequence[Any], moved: dict[int, Tensor]) -> list[Any]:
+    return [
+        Variables(_replace(x, moved))
+        if isinstance(x, Variables)
+        else moved[id(x)]
+        if isinstance(x, Tensor)
+        else x
+        for x in arguments
+    ]
 
 
 def _move(tensor: Tensor, feeds: Feeds) -> Tensor:
@@ -200,7 +198,7 @@ def _move(tensor: Tensor, feeds: Feeds) -> Tensor:
     pending = [tensor]
     while pending:
         node = pending[-1]
-        operands = _tensors_in(node._recipe[1]) if node._recipe and node._feeds else []
+        operands = _tensors_in(node._recipe[1]) if node._recipe and node._feeds else ()
         if waiting := [operand for operand in operands if id(operand) not in moved]:
             pending += waiting
             continue
@@ -210,7 +208,7 @@ def _move(tensor: Tensor, feeds: Feeds) -> Tensor:
             moved[id(node)] = node
         elif node._recipe:
             name, arguments, copy = node._recipe
-            moved[id(node)] = _build(net, name, _map_tensors(arguments, lambda x: moved[id(x)]), copy)
+            moved[id(node)] = apply(name, *_replace(arguments, moved), copy=copy)
         else:
             (batch,) = node._feeds.values()
             if id(batch) not in places:
@@ -220,45 +218,51 @@ def _move(tensor: Tensor, feeds: Feeds) -> Tensor:
     return moved[id(tensor)]
 
 
-def _build(net: Net, name: str, arguments: tuple[Any, ...], copy: int) -> Tensor:
-    feeds = {input: array for tensor in _tensors_in(arguments) for input, array in tensor._feeds.items()}
-    variable = net.build("iso_nn_" + name, _map_tensors(arguments, lambda x: x._variable), copy)
-    return Tensor(net, variable, feeds, (name, arguments, copy))
+def _join(name: str, net: Net, arguments: Sequence[Any], feeds: Feeds) -> tuple[list[Any], list[Any]]:
+    """Gathers the operands' arrays in `feeds`. Returns the arguments as tensors, and as variables."""
+    with_tensors, with_variables = [], []
+    for value in arguments:
+        key = value
+        if isinstance(value, np.ndarray):
+            value = _input(net, value, feeds)
+        if isinstance(value, Tensor):
+            if value._net is not net:
+                raise InvalidError(
+                    f"{name}: the operands come from separate modules; put those in one Module"
+                )
+            value._check_fresh()
+            if feeds and value._feeds:
+                if (examples := len(next(iter(feeds.values())))) != value.shape[0]:
+                    raise InvalidError(f"{name}: the operands have {examples} and {value.shape[0]} examples")
+                if any(feeds.get(input, array) is not array for input, array in value._feeds.items()):
+                    value = _move(value, feeds)
+            feeds.update(value._feeds)
+            key = value._variable
+        elif isinstance(value, Variables):
+            value, key = map(Variables, _join(name, net, value, feeds))
+        with_tensors.append(value)
+        with_variables.append(key)
+    return with_tensors, with_variables
 
 
 def apply(name: str, *arguments: Any, copy: int = 0) -> Tensor:
     """Calls iso_nn_<name>."""
-    arguments = _map_tensors(
-        arguments, lambda x: x.value if isinstance(x, Lift) and isinstance(x.value, Tensor) else x
-    )
-    tensors = _tensors_in(arguments)
-    if not tensors:
+    first = next(_tensors_in(arguments), None)
+    if first is None:
         raise TypeError(
             f"{name}: no operand is a Tensor; arrays become tensors when a Module is called on them"
         )
-    net = tensors[0]._net
+    net = first._net
     feeds: Feeds = {}
-
-    def join(operand: Tensor | Lift) -> Tensor:
-        tensor = _input(net, _to_batch(operand.value), feeds) if isinstance(operand, Lift) else operand
-        if tensor._net is not net:
-            raise InvalidError(f"{name}: the operands come from separate modules; put those in one Module")
-        tensor._check_fresh()
-        if feeds and tensor._feeds:
-            if len(next(iter(feeds.values()))) != tensor.shape[0]:
-                sizes = len(next(iter(feeds.values()))), tensor.shape[0]
-                raise InvalidError(f"{name}: the operands have batches of {sizes[0]} and {sizes[1]} examples")
-            if any(feeds.get(input, array) is not array for input, array in tensor._feeds.items()):
-                tensor = _move(tensor, feeds)
-        feeds.update(tensor._feeds)
-        return tensor
-
-    return _build(net, name, _map_tensors(arguments, join), copy)
+    with_tensors, with_variables = _join(name, net, arguments, feeds)
+    return Tensor(
+        net, net.build("iso_nn_" + name, tuple(with_variables), copy), feeds, (name, with_tensors, copy)
+    )
 
 
 def formula(text: str, *operands: Operand) -> Tensor:
     """An element-wise op of your own on the operands a, b, c and d, such as "a * sigmoid(1.702 * a)"."""
-    return apply("formula", text, Variables(map(Lift, operands)), len(operands))
+    return apply("formula", text, Variables(map(lift, operands)), len(operands))
 
 
 class Loss:
