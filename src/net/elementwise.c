@@ -176,7 +176,10 @@ iso_var *iso_nn_affine(iso_net *net, iso_var *x, float scale, float shift)
 
 iso_var *iso_nn_relu(iso_net *net, iso_var *x)
 {
-    return iso_net_formula(net, "relu", "where(a <= 0, 0, a)", NULL, x);
+    iso_var *y = iso_net_formula(net, "relu", "where(a <= 0, 0, a)", NULL, x);
+    if (y)
+        y->relu_of = x;
+    return y;
 }
 
 iso_var *iso_nn_silu(iso_net *net, iso_var *x)

@@ -208,10 +208,16 @@ static void keep_gradient(lowering *l, iso_var *x, iso_tensor *gradient)
     }
     if (!g->status && !x->gradient.data)
         g->status = iso_buffer_allocate(l->net->runtime, x->size * sizeof(float), &x->gradient);
+    iso_tensor *continues = scalar_port(l, ISO_PORT_CONTINUES, x, 0);
+    /* A first batch's gradient is made in its place, unless it is another parameter's too. */
+    if (!l->pass->accumulates && gradient->storage != ISO_EXTERNAL) {
+        gradient->storage = ISO_EXTERNAL;
+        gradient->home = &x->gradient.data;
+        return;
+    }
     iso_tensor *total =
         iso_external(g, "gradient", ISO_F32, gradient->rows, gradient->cols, &x->gradient.data);
-    iso_tensor *operands[] = {total, gradient, scalar_port(l, ISO_PORT_CONTINUES, x, 0)};
-    iso_evaluate_text(g, "where(c, a + b, b)", NULL, operands, total);
+    iso_evaluate_text(g, "where(c, a + b, b)", NULL, (iso_tensor *[]){total, gradient, continues}, total);
 }
 
 static void differentiate(lowering *l, iso_tensor *losses)

@@ -56,6 +56,7 @@ struct iso_var {
     /* The same image as [batch, height, width, channels], which windows read and write. Layers go through
      * this, so the image itself is seldom computed. */
     iso_var *channels_last;
+    iso_var *relu_of;
     iso_var *labels; /* of a loss; the ignored ones do not count in its mean */
 };
 

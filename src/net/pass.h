@@ -27,13 +27,14 @@ typedef struct {
 struct iso_net_pass {
     const iso_var *result;
     bool training, backward;
+    bool accumulates; /* some parameter may have a gradient already */
     int examples;
     iso_plan plan;
     ISO_ARRAY(iso_port) ports;
     iso_tensor *output;
 };
 
-/* Fills in the rest of a pass whose first four members are set. */
+/* Fills in the rest of a pass whose first five members are set. */
 iso_status iso_net_lower(iso_net *net, iso_net_pass *pass);
 
 #endif

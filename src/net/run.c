@@ -27,7 +27,8 @@ void iso_net_forget_passes(iso_net *net)
 
 static bool has_same_use(const iso_net_pass *a, const iso_net_pass *b)
 {
-    return a->result == b->result && a->training == b->training && a->backward == b->backward;
+    return a->result == b->result && a->training == b->training && a->backward == b->backward &&
+           a->accumulates == b->accumulates;
 }
 
 /* Leaves it first in the cache. A pass for a larger batch serves a smaller one with the same bits. */
@@ -129,7 +130,8 @@ static iso_status prepare(iso_net *net, const iso_var *x, const iso_net_batch *b
         return iso_fail(ISO_INVALID, "the losses are %s, but need a batch dimension", ISO_SPELL(x->dims));
     if (batch->examples < 1)
         return iso_fail(ISO_INVALID, "the batch has %d examples, but needs at least 1", batch->examples);
-    ISO_TRY(find_pass(net, (iso_net_pass){x, batch->training, backward, batch->examples}));
+    ISO_TRY(find_pass(
+        net, (iso_net_pass){x, batch->training, backward, backward && net->targets, batch->examples}));
     const iso_net_pass *pass = net->passes[0];
     for (const iso_port *port = pass->ports.items; port < pass->ports.items + pass->ports.count; port++)
         ISO_TRY(fill_port(net, port, batch, iso_plan_host(&pass->plan, port->tensor)));

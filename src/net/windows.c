@@ -48,17 +48,15 @@ static bool fit_window(iso_net *net, const char *op, const iso_var *x, iso_windo
 typedef enum { PATCHES, SUMS, LARGEST } window_use;
 
 /* One table serves all three: a row of it is a window's pixels, or for patches a single one. */
-static iso_var *slide(iso_net *net, const char *op, iso_var *x, iso_window w, window_use use)
+static iso_var *slide(iso_net *net, const char *op, iso_var *x, iso_window w, const int places[2],
+                      window_use use)
 {
-    int places[2] = {0};
-    if (!fit_window(net, op, x, &w, use != PATCHES, places))
-        return NULL;
     const int channels = x->dims.sizes[1], height = x->dims.sizes[2], width = x->dims.sizes[3];
-    const int pixels = w.kernel[0] * w.kernel[1];
-    const iso_dims dims =
-        ISO_DIMS(ISO_BATCH, places[0], places[1], use == PATCHES ? pixels * channels : channels);
+    const int pixels = w.kernel[0] * w.kernel[1], length = use == PATCHES ? 1 : pixels;
+    const iso_dims dims = use == PATCHES ? ISO_DIMS(ISO_BATCH, places[0], places[1], pixels, channels)
+                                         : ISO_DIMS(ISO_BATCH, places[0], places[1], channels);
     iso_var *image = x->channels_last ? x->channels_last : iso_net_permute(net, x, TO_CHANNELS_LAST);
-    int32_t *table = iso_net_table(net, op, dims, channels, use == PATCHES ? 1 : pixels);
+    int32_t *table = iso_net_table(net, op, dims, channels, length);
     for (int i = 0; table && i < places[0] * places[1] * pixels; i++) {
         const int place = i / pixels, pixel = i % pixels;
         const int row = place / places[1] * w.stride[0] + pixel / w.kernel[1] * w.dilation[0] - w.padding[0];
@@ -66,36 +64,82 @@ static iso_var *slide(iso_net *net, const char *op, iso_var *x, iso_window w, wi
         if (row >= 0 && row < height && col >= 0 && col < width)
             table[i] = row * width + col;
     }
-    return iso_net_remap(net, image, dims, table, channels, use == PATCHES ? 1 : pixels, use == LARGEST);
+    return iso_net_remap(net, image, dims, table, channels, length, use == LARGEST);
+}
+
+/* Few channels would leave most of a block empty, so a row of the product makes several pixels side by side.
+ */
+static int pixels_abreast(iso_window w, int across, int outputs)
+{
+    int count = w.dilation[1] == 1 && w.stride[1] <= w.kernel[1] ? ISO_MAX(1, ISO_BLOCK / outputs) : 1;
+    while (across % count)
+        count--;
+    return count;
+}
+
+/* The filters for `abreast` pixels, each at its own place in a patch that is `span` wide, and zeros beside.
+ */
+static iso_var *spread_filters(iso_net *net, iso_var *weight, int abreast, int stride, int span)
+{
+    const int *sizes = weight->dims.sizes, lines = sizes[0] * sizes[2];
+    const iso_dims dims = ISO_DIMS(abreast, lines, span, sizes[1]);
+    int32_t *table = iso_net_table(net, "conv2d", dims, sizes[1], 1);
+    for (int line = 0; table && line < abreast * lines; line++)
+        for (int i = 0; i < sizes[3]; i++)
+            table[line * span + line / lines * stride + i] = line % lines * sizes[3] + i;
+    iso_var *filters = iso_net_permute(net, weight, TO_CHANNELS_LAST);
+    return iso_net_remap(net, filters, dims, table, sizes[1], 1, false);
 }
 
 iso_var *iso_nn_conv2d(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias, iso_window window)
 {
     if (!iso_net_takes_batch(net, "conv2d", x, 4) || !iso_net_takes(net, "conv2d", weight))
         return NULL;
-    const int *sizes = weight->dims.sizes;
+    const int *sizes = weight->dims.sizes, outputs = sizes[0];
     if (iso_is_batched(weight) || weight->dims.rank != 4 || sizes[1] != x->dims.sizes[1])
         return iso_net_refuse(net, "conv2d: input is %s, so weight \"%s\" must be [*, %d, *, *], not %s",
                               ISO_SPELL(x->dims), iso_var_name(weight), x->dims.sizes[1],
                               ISO_SPELL(weight->dims));
-    if (bias && !iso_net_takes_dims(net, "conv2d", "bias", bias, ISO_DIMS(sizes[0])))
-        return NULL;
     window.kernel[0] = sizes[2], window.kernel[1] = sizes[3];
-    iso_var *patches = slide(net, "conv2d", x, window, PATCHES);
-    iso_var *rows = iso_nn_reshape(net, iso_net_permute(net, weight, TO_CHANNELS_LAST),
-                                   ISO_DIMS(sizes[0], weight->size / sizes[0]));
-    return iso_net_channels_first(net, iso_nn_linear(net, patches, rows, bias));
+    int places[2] = {0};
+    if ((bias && !iso_net_takes_dims(net, "conv2d", "bias", bias, ISO_DIMS(outputs))) ||
+        !fit_window(net, "conv2d", x, &window, false, places))
+        return NULL;
+    const iso_dims dims = ISO_DIMS(ISO_BATCH, places[0], places[1], outputs);
+    const int abreast = pixels_abreast(window, places[1], outputs), stride = window.stride[1];
+    window.kernel[1] += (abreast - 1) * stride;
+    window.stride[1] *= abreast;
+    places[1] /= abreast;
+    iso_var *patches = slide(net, "conv2d", x, window, places, PATCHES);
+    iso_var *filters = spread_filters(net, weight, abreast, stride, window.kernel[1]);
+    if (net->status)
+        return NULL;
+    const int rows = abreast * outputs, cols = filters->size / rows;
+    patches = iso_nn_reshape(net, patches, ISO_DIMS(ISO_BATCH, places[0] * places[1], cols));
+    filters = iso_nn_reshape(net, filters, ISO_DIMS(rows, cols));
+    if (bias)
+        bias = iso_nn_reshape(net, iso_net_expand(net, bias, ISO_DIMS(abreast, outputs)), ISO_DIMS(rows));
+    return iso_net_channels_first(net, iso_nn_reshape(net, iso_nn_linear(net, patches, filters, bias), dims));
 }
 
+static iso_var *pool(iso_net *net, const char *op, iso_var *x, iso_window window, window_use use)
+{
+    int places[2] = {0};
+    return fit_window(net, op, x, &window, true, places) ? slide(net, op, x, window, places, use) : NULL;
+}
+
+/* The largest of some ReLUs is the ReLU of the largest, in value and in gradient, and is less work. */
 iso_var *iso_nn_max_pool2d(iso_net *net, iso_var *x, iso_window window)
 {
-    return iso_net_channels_first(net, slide(net, "max_pool2d", x, window, LARGEST));
+    if (iso_net_takes(net, "max_pool2d", x) && x->relu_of)
+        return iso_nn_relu(net, iso_nn_max_pool2d(net, x->relu_of, window));
+    return iso_net_channels_first(net, pool(net, "max_pool2d", x, window, LARGEST));
 }
 
 iso_var *iso_nn_avg_pool2d(iso_net *net, iso_var *x, iso_window window)
 {
     ISO_DEFAULT_FLOATS;
     const float pixels = (float)window.kernel[0] * (float)window.kernel[1];
-    iso_var *sums = slide(net, "avg_pool2d", x, window, SUMS);
+    iso_var *sums = pool(net, "avg_pool2d", x, window, SUMS);
     return iso_net_channels_first(net, iso_net_formula(net, "avg_pool2d", "a / p", &pixels, sums));
 }

@@ -108,7 +108,9 @@ static iso_var *cnn(layer_trial *t)
 {
     iso_var *x = iso_nn_tanh(t->net, convolved(t, image(t), (iso_window){.padding = {1, 1}}));
     x = iso_nn_max_pool2d(t->net, iso_nn_add(t->net, x, iso_nn_relu(t->net, x)), (iso_window){{2, 2}});
-    return with_weights(t, iso_nn_flatten(t->net, convolved(t, x, (iso_window){0})), 3);
+    x = iso_nn_relu(t->net, convolved(t, x, (iso_window){.stride = {1, 2}, .padding = {1, 2}}));
+    x = iso_nn_max_pool2d(t->net, x, (iso_window){{2, 2}, {1, 1}});
+    return with_weights(t, iso_nn_flatten(t->net, x), 3);
 }
 
 static iso_var *rms_norm(layer_trial *t)

@@ -5,7 +5,7 @@
 #include "isobit/layers.h"
 #include "isobit/optimizer.h"
 
-enum { MOST_LEAVES = 8 };
+enum { MOST_LEAVES = 10 };
 
 typedef struct {
     iso_net *net;
