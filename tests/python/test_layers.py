@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 
 def cnn(x, weight1, bias1, weight2, bias2, weight3, bias3):
-    x = F.conv2d(x, weight1, bias1, padding=1).tanh()
+    x = F.conv2d(x / 8, weight1, bias1, padding=1).tanh()
     x = F.conv2d(F.max_pool2d(x + x.relu(), 2), weight2, bias2, (1, 2), (1, 2))
     return F.linear(F.max_pool2d(x.relu(), 2, 1).flatten(1), weight3, bias3)
 

@@ -106,7 +106,8 @@ static iso_var *avg_pool2d(layer_trial *t)
 
 static iso_var *cnn(layer_trial *t)
 {
-    iso_var *x = iso_nn_tanh(t->net, convolved(t, image(t), (iso_window){.padding = {1, 1}}));
+    iso_var *x = iso_nn_tanh(
+        t->net, convolved(t, iso_nn_affine(t->net, image(t), 0.125f, 0), (iso_window){.padding = {1, 1}}));
     x = iso_nn_max_pool2d(t->net, iso_nn_add(t->net, x, iso_nn_relu(t->net, x)), (iso_window){{2, 2}});
     x = iso_nn_relu(t->net, convolved(t, x, (iso_window){.stride = {1, 2}, .padding = {1, 2}}));
     x = iso_nn_max_pool2d(t->net, x, (iso_window){{2, 2}, {1, 1}});
