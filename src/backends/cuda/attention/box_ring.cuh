@@ -72,7 +72,7 @@ template <typename Stage, typename Shape> struct box_ring {
     {
         if (threadIdx.x < STAGES) {
             shared.full[threadIdx.x].init(warp_loader::ARRIVALS);
-            shared.empty[threadIdx.x].init(WARPS);
+            shared.empty[threadIdx.x].init(Shape::THREADS);
         }
         if (threadIdx.x < Shape::GROUPS)
             shared.own[threadIdx.x].init(warp_loader::ARRIVALS);
@@ -106,10 +106,8 @@ template <typename Stage, typename Shape> struct box_ring {
     /* The stage that gets refilled is that of the step before, which most groups have left by now. */
     template <typename Load> ISO_DEVICE void release(Load load)
     {
-        __syncwarp();
-        if (elected())
-            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared.empty[slot].address())
-                         : "memory");
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared.empty[slot].address())
+                     : "memory");
         if (index++ == turn) {
             const int before = slot ? slot - 1 : STAGES - 1;
             shared.empty[before].wait(parity ^ !slot);
