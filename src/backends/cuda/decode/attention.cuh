@@ -1,79 +1,95 @@
-/* Attention of one token, in two stages. First each warp takes a run of keys, with the query heads that share
- * them as the rows of its products. Then the runs join in order. */
+/* The first stage of one token's attention. A block takes query heads that share their keys, as the rows of
+ * its products, and each squad of its warps takes a run of keys at a time. join.cuh then joins the runs. */
 #pragma once
 
 #include "backends/cuda/cache_layout.cuh"
 #include "backends/cuda/decode/stage.cuh"
 #include "backends/cuda/mma.cuh"
-#include "backends/cuda/span.cuh"
 
 namespace iso::decode
 {
 
-/* Query heads that a warp takes at once, and channels that it mixes at once. */
-constexpr int QUERIES = 8, SLAB = 64;
+/* A squad has a warp for each 32 channels. */
+constexpr int MOST_SQUADS = CREW / 64;
+constexpr int NEW_KEY = QUERIES, NEW_VALUE = QUERIES + 1; /* where the token's own follow its queries */
 
-/* The keys that the token sees. */
-struct seen_keys {
-    int first, last;     /* positions */
-    int first_run, runs; /* none for padding */
-    const int32_t *pages;
-
-    __device__ explicit seen_keys(const attention_stage &s)
-    {
-        const iso_run run = *(const iso_run *)s.runs.data;
-        first = iso_first_key(&s.heads, run.position), last = run.position;
-        first_run = first / ISO_RUN;
-        runs = iso_live(&s.runs) && run.length ? last / ISO_RUN + 1 - first_run : 0;
-        pages = s.pages + run.pages + first_run;
-    }
-};
-
-/* A block's task: some query heads of one key head, and every `step`th run from `first_run` on. */
+/* A block's task: some query heads of one key head, and every `step`th run of the keys that the token sees.
+ * Finding it takes two loads in a row and several divisions, so it is kept from one attention to the next. */
 struct task {
+    int first_key, position, turn;
+    int skipped, runs; /* runs before the first seen one, and seen ones: none for padding */
     int kv_head, first_head, heads, first_run, step;
-    bool exists;
+    const int32_t *pages;
+    int first_pages[MOST_SQUADS];
 
-    __device__ task(const iso_heads &h, const seen_keys &keys, int index)
+    __device__ void find(const attention_stage &s, int index)
     {
+        const iso_heads &h = s.heads;
+        const iso_run run = *(const iso_run *)s.runs.data;
+        first_key = iso_first_key(&h, run.position), position = run.position,
+        turn = s.qkv.values ? *s.position : 0;
+        skipped = first_key / ISO_RUN;
+        runs = iso_live(&s.runs) && run.length ? position / ISO_RUN + 1 - skipped : 0;
+        pages = s.pages + run.pages + skipped;
         const int group = h.heads / h.kv_heads, parties = h.kv_heads * ISO_CEIL_DIV(group, QUERIES);
-        const int party = index % parties, skipped = party / h.kv_heads * QUERIES;
+        const int party = index % parties, earlier = party / h.kv_heads * QUERIES;
         kv_head = party % h.kv_heads;
-        first_head = kv_head * group + skipped, heads = min(QUERIES, group - skipped);
-        first_run = index / parties, step = max(1, (int)gridDim.x / parties);
-        exists = first_run < min(step, keys.runs);
+        first_head = kv_head * group + earlier, heads = min(QUERIES, group - earlier);
+        step = max(1, (int)gridDim.x / parties);
+        first_run = index < parties * step ? index / parties : runs;
+#pragma unroll
+        for (int squad = 0; squad < MOST_SQUADS; squad++)
+            first_pages[squad] = page(first_run + squad * step);
+    }
+
+    __device__ int page(int run) const
+    {
+        return run < runs ? pages[run] : -1;
     }
 };
 
-template <int SIZE> struct query_pack {
-    __half integers[QUERIES][SIZE + 32];
-    float scales[QUERIES];
-};
-
-template <int SIZE> __device__ void prefetch_run(const attention_stage &s, int kv_head, int first_row)
+/* A squad asks the L2 cache for the keys and values of a page: a line for each thread and head. */
+__device__ inline void prefetch_page(const attention_stage &s, const iso_view &cache, const task &t, int page)
 {
-    for (const int head : {kv_head, s.heads.kv_heads + kv_head}) {
-        for (int at = lane() * 64; at < ISO_RUN * SIZE; at += WARP * 64)
-            prefetch(cache_row(s.cache, head, first_row) + at);
-        if (lane() < ISO_RUN / WARP)
-            prefetch(cache_scales(s.cache, head) + first_row + lane() * WARP);
+    const int line = thread() & (cache.head_size - 1);
+    for (const int head : {t.kv_head, s.heads.kv_heads + t.kv_head}) {
+        prefetch(cache_row(cache, head, page * ISO_RUN) + line * 64);
+        if (line < ISO_RUN / WARP)
+            prefetch(cache_scales(cache, head) + page * ISO_RUN + line * WARP);
     }
 }
 
-/* Half a warp takes each query head, and two more the key and the value, which go to `new_row` of the cache
- * unless that is negative. Blocks that share the row all write the same numbers. */
+/* Between attentions the memory bus has time to spare. */
+__device__ inline void prefetch_next_attention(const attention_stage &s, const task &t)
+{
+    iso_view cache = s.cache;
+    const int page = t.first_pages[cache.head_size == 64 ? thread() / 64 : thread() / 128];
+    if ((cache.data = s.next_cache) && page >= 0)
+        prefetch_page(s, cache, t, page);
+}
+
+/* Rows are padded to spread them over the banks. */
+template <int SIZE> struct attention_workspace {
+    __half heads[QUERIES + 2][SIZE + 32];
+    float dots[MOST_SQUADS][QUERIES][ISO_RUN + 8];
+    __half weights[MOST_SQUADS][QUERIES][ISO_RUN + 8];
+    float scales[QUERIES + 2];
+};
+
+/* Half a warp rotates and packs each head. */
 template <int SIZE>
 __device__ void pack_heads(const attention_stage &s, const task &t, const chain<SIZE / CHAINS> &turn,
-                           int new_row, query_pack<SIZE> &queries)
+                           attention_workspace<SIZE> &w)
 {
     constexpr int VALUES = SIZE / CHAINS, HALF = VALUES / 2;
-    if (warp() > QUERIES / 2)
+    const int place = half_warp();
+    if (place > NEW_VALUE)
         return;
-    const bool query = half_warp()<QUERIES, value = half_warp()> QUERIES;
-    const int cache_head = t.kv_head + (value ? s.heads.kv_heads : 0);
-    const int head = query ? t.first_head + min(half_warp(), t.heads - 1) : s.heads.heads + cache_head;
-    chain<VALUES> x;
-    x.load(s.qkv + head * SIZE);
+    const bool query = place < QUERIES, value = place == NEW_VALUE;
+    const int head = query ? t.first_head + min(place, t.heads - 1)
+                           : s.heads.heads + t.kv_head + (value ? s.heads.kv_heads : 0);
+    chain<VALUES> heads[1], &x = heads[0];
+    s.qkv.read(heads, head * SIZE, 0, (head + 1) * SIZE);
     if (s.norm_weight) {
         chain<VALUES> weight;
         weight.load(s.norm_weight + (query ? 0 : SIZE));
@@ -91,248 +107,216 @@ __device__ void pack_heads(const attention_stage &s, const task &t, const chain<
         x.v[HALF + i] = value ? b : fmaf(b, cosine, a * sine);
     }
     peak = peak_in<CHAINS>(peak);
-    const float squares = x.squares(),
-                scale = value ? iso_value_scale(squares, peak) : iso_norm_scale(squares);
-    if (query || new_row >= 0) {
-        x.pack(query ? queries.integers[half_warp()] : cache_row(s.cache, cache_head, new_row), scale);
-        *(query ? queries.scales + half_warp() : cache_scales(s.cache, cache_head) + new_row) = scale;
-    }
+    const float squares = x.squares(), value_scale = iso_value_scale(squares, peak);
+    x.pack(w.scales[place] = value ? value_scale : iso_norm_scale(squares),
+           [&](int i, __half integer) { w.heads[place][x.col(i)] = integer; });
 }
 
 template <int SIZE>
-__device__ void copy_queries(const attention_stage &s, const task &t, query_pack<SIZE> &queries)
+__device__ void copy_queries(const attention_stage &s, const task &t, attention_workspace<SIZE> &w)
 {
     const int head = t.first_head + min(warp(), t.heads - 1);
     for (int i = lane(); i < SIZE; i += WARP)
-        queries.integers[warp()][i] = pack_row(s.pack, 0)[head * SIZE + i];
-    queries.scales[warp()] = *row_scales(s.pack, head);
+        w.heads[warp()][i] = pack_row(s.pack, 0)[head * SIZE + i];
+    w.scales[warp()] = *row_scales(s.pack, head);
 }
 
-/* A quad holds one query's number for each key of a run, as the tensor cores give them. */
-constexpr int LANE_KEYS = ISO_RUN / QUAD;
-using key_numbers = float[LANE_KEYS];
+/* A run in the registers of a squad, which loads it before it needs it. Each warp has some of the
+ * keys, and 32 channels of all values. */
+template <int SIZE> struct held_run {
+    static constexpr int WARPS = SIZE / 32, WARP_KEYS = ISO_RUN / WARPS, KEY_TILES = WARP_KEYS / 8,
+                         KEY_STEPS = SIZE / 32;
+    static constexpr int TOKENS = ISO_RUN / 4, CHANNELS = 4; /* of a lane's values */
 
-__device__ inline int key_of(int i)
-{
-    return span<2>::col(i);
-}
+    const attention_stage &s;
+    const task &t;
+    attention_workspace<SIZE> &w;
+    const int squad = warp() / WARPS, side = warp() % WARPS, quad = lane() / 4, place = lane() % 4;
+    const int first_channel = side * 32 + quad * CHANNELS;
 
-__device__ inline void load_scales(key_numbers &scales, const float *from)
-{
-#pragma unroll
-    for (int i = 0; i < LANE_KEYS; i += 2) {
-        const float2 pair = __ldcg((const float2 *)(from + key_of(i)));
-        scales[i] = pair.x, scales[i + 1] = pair.y;
-    }
-}
+    int first_row, first, end; /* in the cache; and the seen keys, counted from the run's start */
+    uint4 keys[KEY_TILES][KEY_STEPS];
+    uint2 values[TOKENS];
+    chain<ISO_RUN / CHAINS> key_scales, value_scales;
 
-template <int SIZE>
-__device__ void dot_keys(key_numbers &dots, const query_pack<SIZE> &queries, const __half *keys)
-{
-    float sums[ISO_RUN / 8][4] = {};
-#pragma unroll 2
-    for (int col = quad_lane() * 8; col < SIZE + quad_lane() * 8; col += 32) {
-        const uint4 q = *(const uint4 *)&queries.integers[lane() / QUAD][col];
-#pragma unroll
-        for (int n = 0; n < ISO_RUN / 8; n++) {
-            const uint4 k = __ldcg((const uint4 *)(keys + (8 * n + lane() / QUAD) * SIZE + col));
-            multiply_16x8x16(sums[n], {q.x, 0, q.y, 0}, k.x, k.y);
-            multiply_16x8x16(sums[n], {q.z, 0, q.w, 0}, k.z, k.w);
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++)
-        dots[i] = sums[i / 2][i % 2];
-}
-
-/* 64 channels of a run's values. A lane has eight channels of each of its keys. */
-template <int SIZE> struct value_slab {
-    uint4 of_key[LANE_KEYS];
-
-    __device__ void load(const __half *values, int first, int end)
+    __device__ void load(int run, int page)
     {
+        const int start = (t.skipped + run) * ISO_RUN, value_head = s.heads.kv_heads + t.kv_head;
+        first_row = page * ISO_RUN, first = t.first_key - start, end = t.position + 1 - start;
+        const __half *from = cache_row(s.cache, t.kv_head, first_row + side * WARP_KEYS + quad) + place * 8;
 #pragma unroll
-        for (int i = 0; i < LANE_KEYS; i++)
-            of_key[i] = key_of(i) >= first && key_of(i) < end
-                            ? __ldcg((const uint4 *)(values + key_of(i) * SIZE + lane() / QUAD * 8))
-                            : uint4{};
+        for (int i = 0; i < KEY_TILES * KEY_STEPS; i++)
+            keys[i / KEY_STEPS][i % KEY_STEPS] =
+                __ldcg((const uint4 *)(from + i / KEY_STEPS * 8 * SIZE + i % KEY_STEPS * 32));
+        key_scales.load(cache_scales(s.cache, t.kv_head) + first_row);
+        value_scales.load(cache_scales(s.cache, value_head) + first_row);
+        from = cache_row(s.cache, value_head, first_row + place * TOKENS) + first_channel;
+#pragma unroll
+        for (int i = 0; i < TOKENS; i++)
+            values[i] = sees(place * TOKENS + i) ? __ldcg((const uint2 *)(from + i * SIZE)) : uint2{};
     }
 
-    /* Product n takes channel n of each lane's eight, so a lane ends up with 16 adjacent channels. */
-    __device__ void mix(const uint32_t (&weights)[LANE_KEYS / 2], float *to) const
+    __device__ bool sees(int key) const
     {
-        float sums[8][4] = {};
-#pragma unroll
-        for (int i = 0; i < LANE_KEYS; i += 4)
-#pragma unroll
-            for (int n = 0; n < 8; n++)
-                multiply_16x8x16(sums[n], {weights[i / 2], 0, weights[i / 2 + 1], 0}, pair(i, n),
-                                 pair(i + 2, n));
-#pragma unroll
-        for (int i = 0; i < 16; i += 4)
-            if (const int n = i % 8, side = i / 8; to)
-                *(float4 *)(to + 16 * quad_lane() + i) = {sums[n][side], sums[n + 1][side], sums[n + 2][side],
-                                                          sums[n + 3][side]};
+        return key >= first && key < end;
     }
 
-    __device__ uint32_t pair(int i, int channel) const
+    /* Puts the token's own key and value here and in the cache. Blocks that share them write equal numbers.
+     */
+    __device__ void add_token()
     {
-        const auto word = [&](const uint4 &v) {
-            return channel < 4 ? channel < 2 ? v.x : v.y : channel < 6 ? v.z : v.w;
-        };
-        return __byte_perm(word(of_key[i]), word(of_key[i + 1]), channel % 2 ? 0x7632 : 0x5410);
-    }
-};
-
-template <int SIZE>
-__device__ void attend_run(const attention_stage &s, const seen_keys &keys, const task &t, int run,
-                           int first_row, const query_pack<SIZE> &queries)
-{
-    const int query = lane() / QUAD, value_head = s.heads.kv_heads + t.kv_head;
-    const int start = (keys.first_run + run) * ISO_RUN, first = keys.first - start,
-              end = keys.last + 1 - start;
-    const auto seen = [&](int i) { return key_of(i) >= first && key_of(i) < end; };
-    const __half *values = cache_row(s.cache, value_head, first_row);
-    key_numbers u, scales;
-    load_scales(scales, cache_scales(s.cache, t.kv_head) + first_row);
-    dot_keys(u, queries, cache_row(s.cache, t.kv_head, first_row));
-    float most = -INFINITY;
+        const int key = end - 1, head = t.kv_head + side % 2 * s.heads.kv_heads;
 #pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++) {
-        u[i] *= scales[i];
-        most = seen(i) ? iso_max(u[i], most) : most;
-    }
-    value_slab<SIZE> slab;
-    load_scales(scales, cache_scales(s.cache, value_head) + first_row);
-    slab.load(values, first, end);
-
-    const float query_scale = queries.scales[query] * s.score_scale;
-    const float top = ceilf(largest_in<QUAD>(most) * query_scale);
-    float chains[4] = {}, peak = 0;
+        for (int i = 0; i < KEY_TILES * KEY_STEPS; i++)
+            if (key - side * WARP_KEYS - quad == i / KEY_STEPS * 8)
+                keys[i / KEY_STEPS][i % KEY_STEPS] =
+                    *(const uint4 *)&w.heads[NEW_KEY][i % KEY_STEPS * 32 + place * 8];
 #pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++) {
-        const float term = iso_exp2_coarse(fmaf(u[i], query_scale, -top));
-        chains[i % 4] += seen(i) ? term : 0;
-        u[i] = seen(i) ? term * scales[i] : 0;
-        peak = iso_max_abs(u[i], peak);
-    }
-    const run_summary summary = {top, span<2>::join_chains(chains), iso_peak_scale(peak_in<QUAD>(peak))};
-    const float inverse = 1 / summary.scale;
-    uint32_t weights[LANE_KEYS / 2];
+        for (int i = 0; i < TOKENS; i++)
+            if (key - place * TOKENS == i)
+                values[i] = *(const uint2 *)&w.heads[NEW_VALUE][first_channel];
 #pragma unroll
-    for (int i = 0; i < LANE_KEYS; i += 2) {
-        const __half2 pair = __floats2half2_rn(iso_round(u[i], inverse), iso_round(u[i + 1], inverse));
-        memcpy(&weights[i / 2], &pair, sizeof pair);
+        for (int i = 0; i < ISO_RUN / CHAINS; i++)
+            if (key == key_scales.col(i))
+                key_scales.v[i] = w.scales[NEW_KEY], value_scales.v[i] = w.scales[NEW_VALUE];
+        if (lane() < SIZE / 8)
+            ((uint4 *)cache_row(s.cache, head, first_row + key))[lane()] =
+                ((const uint4 *)w.heads[NEW_KEY + side % 2])[lane()];
+        cache_scales(s.cache, head)[first_row + key] = w.scales[NEW_KEY + side % 2];
     }
 
-    const size_t place = (size_t)(t.first_head + query) * s.most_runs + run;
-    if (query < t.heads && quad_lane() == 0)
-        s.summaries[place] = summary;
+    __device__ void dot_keys() const
+    {
+        float sums[KEY_TILES][4] = {};
 #pragma unroll
-    for (int col = 0; col < SIZE; col += SLAB) {
-        if (col)
-            slab.load(values + col, first, end);
-        slab.mix(weights, query < t.heads ? s.mixes + place * SIZE + col : nullptr);
-    }
-}
-
-template <int SIZE> __device__ void run_attend(const attention_stage &s, char *workspace)
-{
-    query_pack<SIZE> &queries = *(query_pack<SIZE> *)workspace;
-    const seen_keys keys(s);
-    task t(s.heads, keys, blockIdx.x);
-    if (!t.exists)
-        return await_inputs();
-    const auto start_run = [&](int run) {
-        const int first_row = run < keys.runs ? keys.pages[run] * ISO_RUN : -1;
-        if (first_row >= 0)
-            prefetch_run<SIZE>(s, t.kv_head, first_row);
-        return first_row;
-    };
-    const int new_row = keys.pages[keys.runs - 1] * ISO_RUN + keys.last % ISO_RUN;
-    for (int index = blockIdx.x; t.exists; t = task(s.heads, keys, index += gridDim.x)) {
-        chain<SIZE / CHAINS> turn = {};
-        if (s.qkv)
-            turn.load(s.turns + (size_t)*s.position * SIZE);
-        int run = t.first_run + warp() * t.step, first_row = start_run(run);
-        const bool has_last = (keys.runs - 1) % t.step == t.first_run;
-        index == blockIdx.x ? await_inputs() : sync_crew();
-        if (s.qkv)
-            pack_heads(s, t, turn, has_last ? new_row : -1, queries);
-        else
-            copy_queries(s, t, queries);
-        sync_crew();
-        STAMP(2);
-        for (; first_row >= 0; run += CREW_WARPS * t.step) {
-            const int next_row = start_run(run + CREW_WARPS * t.step);
-            attend_run(s, keys, t, run, first_row, queries);
-            first_row = next_row;
-        }
-    }
-}
-
-struct join_workspace {
-    struct alignas(16) {
-        float before, now, sum, scale;
-    } factors[WARP];
-    float o[WARP];
-    iso_softmax softmax;
-};
-
-/* Joins 32 channels of a head. Each warp loads 32 runs at once, and the warps then take turns. */
-__device__ inline void join_channels(const attention_stage &s, int runs, int head, int channel,
-                                     join_workspace &w)
-{
-    const int size = s.heads.head_size;
-    const size_t place = (size_t)head * s.most_runs;
-    float o = 0;
-    iso_softmax softmax = {0, 1};
-    for (int base = 0; base < runs; base += CREW) {
-        const int first = base + warp() * WARP, count = runs - first;
-        float mixes[WARP];
+        for (int step = 0; step < KEY_STEPS; step++) {
+            const uint4 q = *(const uint4 *)&w.heads[quad][step * 32 + place * 8];
 #pragma unroll
-        for (int i = 0; i < WARP; i++)
-            mixes[i] = i < count ? __ldcg(s.mixes + (place + first + i) * size + channel) : 0;
-        const run_summary run = lane() < count ? s.summaries[place + first + lane()] : run_summary{-INFINITY};
-        const float top = scan_warp(run.top, [](float a, float b) { return iso_max(a, b); });
-        for (int turn = base; turn < min(runs, base + CREW); turn += WARP) {
-            if (turn == first) {
-                o = first ? w.o[lane()] : 0;
-                softmax = first ? w.softmax : iso_softmax{-INFINITY, 0};
-                const float joined = iso_max(top, softmax.top), earlier = __shfl_up_sync(~0u, joined, 1);
-                const float now = iso_pow2(run.top - joined);
-                w.factors[lane()] = {iso_pow2((lane() ? earlier : softmax.top) - joined), now, run.sum,
-                                     run.scale * now};
-                softmax.top = __shfl_sync(~0u, joined, WARP - 1);
-                __syncwarp();
-                /* A run past the end has the factors 1 and 0. */
-#pragma unroll
-                for (int i = 0; i < WARP; i++) {
-                    if (i % 8 == 0 && i >= count)
-                        break;
-                    const auto f = w.factors[i];
-                    softmax.sum = fmaf(f.sum, f.now, softmax.sum * f.before);
-                    o = fmaf(mixes[i], f.scale, o * f.before);
-                }
-                w.o[lane()] = o, w.softmax = softmax;
+            for (int n = 0; n < KEY_TILES; n++) {
+                multiply_16x8x16(sums[n], {q.x, 0, q.y, 0}, keys[n][step].x, keys[n][step].y);
+                multiply_16x8x16(sums[n], {q.z, 0, q.w, 0}, keys[n][step].z, keys[n][step].w);
             }
+        }
+#pragma unroll
+        for (int n = 0; n < KEY_TILES; n++)
+            *(float2 *)&w.dots[squad][quad][side * WARP_KEYS + 8 * n + 2 * place] = {sums[n][0], sums[n][1]};
+    }
+
+    /* Half a warp turns a query's dots into rounded weights. */
+    __device__ run_summary weigh(int query) const
+    {
+        chain<ISO_RUN / CHAINS> u;
+        u.load(w.dots[squad][query]);
+        float most = -INFINITY, sum = 0, peak = 0;
+#pragma unroll
+        for (int i = 0; i < ISO_RUN / CHAINS; i++) {
+            u.v[i] *= key_scales.v[i];
+            most = sees(u.col(i)) ? iso_max(u.v[i], most) : most;
+        }
+        const float query_scale = w.scales[query] * s.score_scale;
+        const float top = ceilf(largest_in<CHAINS>(most) * query_scale);
+#pragma unroll
+        for (int i = 0; i < ISO_RUN / CHAINS; i++) {
+            const float term = iso_exp2_coarse(fmaf(u.v[i], query_scale, -top));
+            sum += sees(u.col(i)) ? term : 0;
+            u.v[i] = sees(u.col(i)) ? term * value_scales.v[i] : 0;
+            peak = iso_max_abs(u.v[i], peak);
+        }
+        const run_summary summary = {top, join_chains(sum), iso_peak_scale(peak_in<CHAINS>(peak))};
+        u.pack(summary.scale, [&](int i, __half integer) { w.weights[squad][query][u.col(i)] = integer; });
+        return summary;
+    }
+
+    /* One channel of tokens i and i + 1. */
+    __device__ uint32_t value_pair(int i, int channel) const
+    {
+        uint32_t words[2][CHANNELS / 2];
+        memcpy(words, values + i, sizeof words);
+        return __byte_perm(words[0][channel / 2], words[1][channel / 2], channel % 2 ? 0x7632 : 0x5410);
+    }
+
+    /* Product n takes channel n of each lane's, so that a lane ends up with adjacent channels of a query. */
+    __device__ void mix(int run) const
+    {
+        float sums[CHANNELS][4] = {};
+#pragma unroll
+        for (int i = 0; i < TOKENS; i += 4) {
+            const uint2 p = *(const uint2 *)&w.weights[squad][quad][place * TOKENS + i];
+#pragma unroll
+            for (int n = 0; n < CHANNELS; n++)
+                multiply_16x8x16(sums[n], {p.x, 0, p.y, 0}, value_pair(i, n), value_pair(i + 2, n));
+        }
+        const unsigned col = (t.first_head + quad) * SIZE + side * 32 + place * 2 * CHANNELS;
+        float *to = s.mixes + ((size_t)(col / WARP) * s.most_runs + run) * WARP + col % WARP;
+#pragma unroll
+        for (int i = 0; i < 2 * CHANNELS; i += 4)
+            if (const int n = i % CHANNELS, k = i / CHANNELS; quad < t.heads)
+                *(float4 *)(to + i) = {sums[n][k], sums[n + 1][k], sums[n + 2][k], sums[n + 3][k]};
+    }
+
+    __device__ void sync_squad() const
+    {
+        asm volatile("bar.sync %0, %1;" ::"r"(FIRST_SQUAD_BARRIER + squad), "n"(WARPS * WARP) : "memory");
+    }
+
+    __device__ void attend(int run)
+    {
+        if (s.qkv.values && end <= ISO_RUN)
+            add_token();
+        dot_keys();
+        sync_squad();
+#pragma unroll 1
+        for (int query = half_warp() % (2 * WARPS); query / 2 * 2 < t.heads; query += 2 * WARPS)
+            if (const run_summary summary = weigh(query); query < t.heads && half_lane() == 0)
+                s.summaries[(size_t)(t.first_head + query) * s.most_runs + run] = summary;
+        sync_squad();
+        mix(run);
+    }
+};
+
+template <int SIZE>
+__device__ void run_task(const attention_stage &s, const task &t, attention_workspace<SIZE> &w, bool awaits)
+{
+    held_run<SIZE> held = {s, t, w};
+    const int stride = CREW / SIZE * t.step;
+    int run = t.first_run + held.squad * t.step, page = t.first_pages[held.squad],
+        next_page = t.page(run + stride);
+    chain<SIZE / CHAINS> turn = {};
+    if (s.qkv.values)
+        turn.load(s.turns + (size_t)t.turn * SIZE);
+    for (bool has_queries = false;; has_queries = true, run += stride) {
+        if (page >= 0)
+            held.load(run, page);
+        if (next_page >= 0)
+            prefetch_page(s, s.cache, t, next_page);
+        if (!has_queries) {
+            if (awaits)
+                await_inputs();
+            s.qkv.values ? pack_heads(s, t, turn, w) : copy_queries(s, t, w);
             sync_crew();
         }
+        if (page < 0)
+            return;
+        page = next_page, next_page = t.page(run + 2 * stride);
+        held.attend(run);
     }
-    if (warp() != max(runs - 1, 0) % CREW / WARP)
-        return;
-    s.out[head * size + channel] = fmaf(o, 1 / softmax.sum, 0);
-    if (channel == 0)
-        s.log_sums[head] = softmax.top + iso_log2(softmax.sum);
 }
 
-__device__ inline void run_join(const attention_stage &s, char *workspace)
+template <int SIZE> __device__ void run_attend(const attention_stage &s, task &t, char *workspace)
 {
-    const seen_keys keys(s);
-    const int size = s.heads.head_size;
-    await_inputs();
-    for (int col = blockIdx.x * WARP; col < s.heads.heads * size; col += gridDim.x * WARP)
-        join_channels(s, keys.runs, col / size, col % size + lane(), *(join_workspace *)workspace);
+    for (int index = blockIdx.x;; index += gridDim.x) {
+        if (!s.repeats) {
+            sync_crew();
+            if (thread() == 0)
+                t.find(s, index);
+            sync_crew();
+        }
+        if (t.first_run >= t.runs)
+            return index == blockIdx.x ? await_inputs() : void();
+        run_task(s, t, *(attention_workspace<SIZE> *)workspace, index == blockIdx.x);
+        if (s.repeats || t.step > 1)
+            return;
+    }
 }
 
 } // namespace iso::decode

@@ -8,8 +8,9 @@
 namespace iso::decode
 {
 
-enum { WARP = 32, CREW = 256, CREW_WARPS = CREW / WARP };
-enum { CHAINS = 16, CHAIN = ISO_BLOCK / CHAINS, HALVES = CREW / CHAINS };
+constexpr int WARP = 32, CREW = 256, CREW_WARPS = CREW / WARP;
+constexpr int CHAINS = 16, CHAIN = ISO_BLOCK / CHAINS, HALVES = CREW / CHAINS;
+constexpr int CREW_BARRIER = 1, INPUT_BARRIER = 2, STAGE_END_BARRIER = 3, FIRST_SQUAD_BARRIER = 4;
 
 /* threadIdx.x, which the compiler cannot move: it would compute what every stage derives from it ahead of
  * the loop over stages, and run out of registers. */
@@ -43,7 +44,7 @@ __device__ inline int half_warp()
 
 __device__ inline void sync_crew()
 {
-    asm volatile("bar.sync 1, %0;" ::"n"((int)CREW) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"n"(CREW_BARRIER), "n"(CREW) : "memory");
 }
 
 __device__ inline void prefetch(const void *address)
@@ -104,6 +105,7 @@ __device__ inline float join_chains(float chain)
 __device__ inline float sum_block(const float *x, int count)
 {
     float chain = 0;
+#pragma unroll 1
     for (int i = half_lane(); i < count; i += CHAINS)
         chain += x[i];
     return join_chains(chain);
@@ -115,7 +117,7 @@ template <int COUNT> struct chain {
 
     static __device__ int col(int i)
     {
-        return i * CHAINS + half_lane();
+        return i * CHAINS + threadIdx.x % CHAINS;
     }
 
     __device__ void load(const float *from, int present = COUNT * CHAINS, float padding = 0)
@@ -134,12 +136,13 @@ template <int COUNT> struct chain {
         return join_chains(sum);
     }
 
-    __device__ void pack(__half *to, float scale) const
+    /* Calls store(i, integer). Under a NaN scale the integers are zeros, which a masked key needs. */
+    template <typename Store> __device__ void pack(float scale, Store store) const
     {
         const float inverse = 1 / scale;
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            to[col(i)] = __float2half_rn(scale != scale ? 0 : iso_round(v[i], inverse));
+            store(i, __float2half_rn(scale != scale ? 0 : iso_round(v[i], inverse)));
     }
 };
 

@@ -10,16 +10,17 @@ namespace iso::decode
 namespace
 {
 
-constexpr int BATCH_SUMS = 2048;
+/* Whatever a product does not use of shared memory is left to the ring. */
+constexpr size_t USUAL_WORKSPACE_BYTES = 22 << 10;
 
-int sides_of(const iso_call &call)
-{
-    return call.kind == ISO_OP_PRODUCT_SWIGLU ? 2 : 1;
-}
+constexpr int MOST_POLLED_COLS = 1 << 15, MOST_COLS_WITHOUT_ARRIVAL = 2048;
 
-int batch_of(const iso_call &call)
+int batch_for(const iso_view &x)
 {
-    return std::clamp(BATCH_SUMS / (sides_of(call) * TILE_ROWS * blocks_of(call.in[0])), 1, CREW / TILE_ROWS);
+    int strips = CREW / STRIP_ROWS;
+    while (strips > 2 && workspace_bytes(x, strips) > USUAL_WORKSPACE_BYTES)
+        strips -= 2;
+    return strips;
 }
 
 bool is_attention(const iso_call &call)
@@ -52,8 +53,8 @@ int attention_calls(const iso_call *call, int count)
 /* How many calls, from the first on, become stages together; or 0. */
 int calls_taken(const device &gpu, const iso_call *call, int count)
 {
-    const auto fits = [&](const iso_view &row, int tiles = 0) {
-        return workspace_bytes(row, tiles) <= most_workspace_bytes(gpu);
+    const auto fits = [&](const iso_view &row, int strips = 0) {
+        return workspace_bytes(row, strips) <= most_workspace_bytes(gpu);
     };
     if (iso_result(call)->rows != 1 || call->out[ISO_COLUMNS].type || call->attrs.dither ||
         !fits(call->out[ISO_ROWS]))
@@ -71,21 +72,32 @@ int calls_taken(const device &gpu, const iso_call *call, int count)
         return call->in[0].cols <= MOST_NORM_COLS && !call->in[ISO_ADDEND].type;
     case ISO_OP_PRODUCT:
     case ISO_OP_PRODUCT_SWIGLU:
-        return call->in[1].type == ISO_WEIGHT_ROWS && !call->out[1].type &&
-               fits(call->in[0], batch_of(*call) * sides_of(*call));
+        return call->in[1].type == ISO_WEIGHT_ROWS && !call->out[1].type && !iso_has_twin(call) &&
+               fits(call->in[0], batch_for(call->in[0]));
     default:
         return attention_calls(call, count);
     }
 }
 
+/* The values that a call's result takes among the polled rows, if it can be one. */
+size_t polled_room(const iso_call &call)
+{
+    const int cols = iso_result(&call)->cols;
+    const bool publishes =
+        call.kind == ISO_OP_PRODUCT || call.kind == ISO_OP_PRODUCT_SWIGLU || call.kind == ISO_OP_ATTENTION;
+    return publishes && cols <= MOST_POLLED_COLS ? ISO_ROUND_UP(cols, ISO_BLOCK) : 0;
+}
+
 class lowering
 {
   public:
-    lowering(launcher &target, const iso_call *last) : on(target), end(last)
+    lowering(launcher &target, const iso_call *calls, int count) : on(target), end(calls + count)
     {
+        size_t room = 0;
+        for (const iso_call *call = calls; call < end; call++)
+            room += polled_room(*call);
+        polled_rows = take<float>(room);
     }
-
-    std::vector<stage> stages;
 
     void add(const iso_call *call, int count)
     {
@@ -108,20 +120,30 @@ class lowering
         }
     }
 
+    void launch()
+    {
+        launch_stages(on, stages, polled_rows, polled_count);
+    }
+
   private:
     /* What is known of the tensor that last had an address. */
     struct value {
-        float *own;        /* its memory outside the arena */
+        input_row own;     /* its memory outside the arena */
         packed_row recipe; /* of a pack that is never stored */
         logit_row survey;
     };
 
     launcher &on;
     const iso_call *const end;
+    std::vector<stage> stages;
     std::map<const void *, value> values;
     char *pool = nullptr;
-    size_t pool_bytes = 0;
-    std::map<size_t, void *> run_buffers; /* by size, for all attentions to share */
+    size_t pool_bytes = 0, polled_count = 0;
+    float *polled_rows;
+    /* Whether the last stage wrote, and the next one reads, something that cannot be polled. */
+    bool wrote_plainly = true, reads_plainly = false;
+    size_t last_join = 0, attentions = 0;
+    std::map<std::pair<size_t, bool>, void *> run_buffers;
 
     template <typename T> T *take(size_t count)
     {
@@ -131,9 +153,25 @@ class lowering
         return (T *)(pool + (pool_bytes -= bytes));
     }
 
-    stage &append(step kind)
+    bool is_polled(const float *row) const
     {
-        stages.push_back({kind});
+        return row >= polled_rows && row < polled_rows + polled_count;
+    }
+
+    /* `out` is all that the stage writes, if that is one row. Whatever else it writes may still be in use,
+     * except for an attention's buffers. */
+    stage &append(step kind, const float *out = nullptr, int polled_cols = 0)
+    {
+        const auto has_one_block = [](step k) {
+            return k == step::pack || k == step::sample || k == step::log_prob;
+        };
+        boundary before = polled_cols > MOST_COLS_WITHOUT_ARRIVAL ? boundary::arrival : boundary::none;
+        if (wrote_plainly || reads_plainly || !(is_polled(out) || kind == step::attend))
+            before = boundary::fence;
+        if (stages.size() && has_one_block(kind) && has_one_block(stages.back().kind))
+            before = boundary::none;
+        wrote_plainly = !is_polled(out), reads_plainly = false;
+        stages.push_back({kind, before});
         return stages.back();
     }
 
@@ -142,10 +180,16 @@ class lowering
         return call.out[slot].type && (!call.needed_for[slot] || call.needed_for[slot] >= end - &call);
     }
 
+    input_row poll(const iso_view &v)
+    {
+        const input_row own = values[v.data].own;
+        return own.values ? own : input_row{(const float *)v.data};
+    }
+
     float *read(const iso_view &v)
     {
-        float *own = values[v.data].own;
-        return own ? own : (float *)v.data;
+        reads_plainly |= poll(v).polled;
+        return (float *)poll(v).values;
     }
 
     template <typename T = float> T *write_in_place(const iso_view &v)
@@ -158,9 +202,11 @@ class lowering
     {
         if (is_needed_later(call, 0))
             return write_in_place(call.out[0]);
-        float *own = take<float>(iso_result(&call)->cols);
+        const size_t room = stages.empty() ? 0 : polled_room(call);
+        float *own = room ? polled_rows + polled_count : take<float>(iso_result(&call)->cols);
+        polled_count += room;
         if (call.out[0].type)
-            values[call.out[0].data] = {own};
+            values[call.out[0].data] = {{own, room > 0}};
         return own;
     }
 
@@ -168,18 +214,19 @@ class lowering
     void add_pack(const iso_call &call, const float *row, bool stays)
     {
         const iso_view &pack = call.out[ISO_ROWS];
+        const packed_row recipe = {pack, {row, is_polled(row)}};
         if (pack.type && stays && !is_needed_later(call, ISO_ROWS)) {
-            values[pack.data] = {nullptr, {pack, row}};
+            values[pack.data] = {{}, recipe};
         } else if (pack.type) {
             write_in_place(pack);
-            append(step::pack).pack = {{pack, row}, nullptr, nullptr, pack};
+            append(step::pack).pack = {recipe, nullptr, nullptr, pack};
         }
     }
 
     void add_map(const iso_call &call)
     {
         if (call.kind == ISO_OP_EMIT && !call.in[ISO_ADDEND].type && !call.out[0].type)
-            return add_pack(call, read(call.in[0]), values[call.in[0].data].own);
+            return add_pack(call, poll(call.in[0]).values, values[call.in[0].data].own.values);
         map_stage s = {call.kind,          call.attrs.function, call.attrs.scalar,        call.in[0],
                        *iso_result(&call), read(call.in[1]),    read(call.in[ISO_ADDEND])};
         s.a.data = read(call.in[0]);
@@ -191,29 +238,55 @@ class lowering
     void add_norm(const iso_call &call)
     {
         const iso_view &pack = call.out[ISO_ROWS];
-        const packed_row row = {call.in[0], read(call.in[0]), read(call.in[1]), call.attrs.scalar};
-        const bool stays = values[call.in[0].data].own && !call.in[1].axis;
+        const packed_row row = {call.in[0], poll(call.in[0]), read(call.in[1]), call.attrs.scalar};
+        const bool stays = values[call.in[0].data].own.values && !call.in[1].axis;
         if (stays && !call.out[0].type && !call.needed_for[1] && !is_needed_later(call, ISO_ROWS)) {
-            values[pack.data] = {nullptr, row};
+            values[pack.data] = {{}, row};
             return;
         }
         write_in_place(pack);
-        append(step::pack).pack = {row, write_result(call), write_in_place(call.out[1]), pack};
+        const pack_stage s = {row, write_result(call), write_in_place(call.out[1]), pack};
+        append(step::pack).pack = s;
     }
 
     void add_product(const iso_call &call)
     {
         const packed_row recipe = values[call.in[0].data].recipe;
-        const product_stage s = {recipe.values ? recipe : packed_row{call.in[0]},
-                                 call.in[1],
-                                 iso_result(&call)->cols,
-                                 sides_of(call),
-                                 batch_of(call),
+        const iso_view &w = call.in[1];
+        const int outputs = iso_result(&call)->cols, strips = ISO_CEIL_DIV(outputs, STRIP_ROWS);
+        const product_stage s = {recipe.source.values ? recipe : packed_row{call.in[0]},
+                                 {pack_row(w, 0), pack_stride(w), strips / on.gpu.processors,
+                                  strips % on.gpu.processors,
+                                  call.kind == ISO_OP_PRODUCT_SWIGLU ? w.rows / 2 : 0},
+                                 outputs,
+                                 batch_for(call.in[0]),
+                                 row_scales(w, 0),
                                  read(call.in[2]),
-                                 read(call.in[ISO_ADDEND]),
+                                 poll(call.in[ISO_ADDEND]),
                                  write_result(call)};
-        append(step::product).product = s;
+        append(step::product, s.out, w.cols).product = s;
         add_pack(call, s.out, !is_needed_later(call, 0));
+    }
+
+    /* Attentions share two buffers. The fence inside the one between keeps each from the last user of its
+     * own. */
+    void give_run_buffers(attention_stage &s)
+    {
+        const iso_heads &h = s.heads;
+        const size_t runs = (size_t)h.heads * s.most_runs;
+        const size_t bytes = runs * (sizeof(run_summary) + h.head_size * sizeof(float));
+        void *&buffer = run_buffers[{bytes, attentions++ % 2}];
+        buffer = buffer ? buffer : take<char>(bytes);
+        s.summaries = (run_summary *)buffer, s.mixes = (float *)(s.summaries + runs);
+    }
+
+    bool repeats(const attention_stage &s, const attention_stage &last) const
+    {
+        const iso_heads &h = s.heads;
+        const int parties = h.kv_heads * ISO_CEIL_DIV(h.heads / h.kv_heads, QUERIES);
+        return !memcmp(&h, &last.heads, sizeof h) && s.runs.data == last.runs.data && s.pages == last.pages &&
+               s.position == last.position && s.cache.rows == last.cache.rows &&
+               2 * parties <= on.gpu.processors;
     }
 
     void add_attention(const iso_call *first, int count)
@@ -223,21 +296,23 @@ class lowering
         attention_stage s = {h, call.attrs.scalar * ISO_LOG2_E, call.in[0], call.in[3], call.in[1]};
         if (count > 1) {
             const iso_call &rope = first[count - 3];
-            s.qkv = read(first->in[0]);
-            s.position = (const int32_t *)rope.in[1].data, s.turns = read(rope.in[2]);
+            s.qkv = poll(first->in[0]);
+            s.position = (const int32_t *)rope.in[1].data, s.turns = (const float *)rope.in[2].data;
         }
         if (first->kind == ISO_OP_HEAD_NORM)
             s.norm_weight = read(first->in[1]), s.epsilon = first->attrs.scalar;
         s.pages = (const int32_t *)call.in[2].data;
         s.most_runs = h.window ? std::min(call.in[2].rows, h.window / ISO_RUN + 2) : call.in[2].rows;
-        const size_t runs = (size_t)h.heads * s.most_runs;
-        const size_t bytes = runs * (sizeof(run_summary) + h.head_size * sizeof(float));
-        void *&buffer = run_buffers[bytes];
-        buffer = buffer ? buffer : take<char>(bytes);
-        s.summaries = (run_summary *)buffer, s.mixes = (float *)(s.summaries + runs);
-        s.out = write_result(call), s.log_sums = write_in_place(call.out[1]);
+        give_run_buffers(s);
+        s.repeats = last_join && repeats(s, stages[last_join].attention);
+        if (s.repeats)
+            stages[last_join].attention.next_cache = s.cache.data;
         append(step::attend).attention = s;
-        append(step::join_runs).attention = s;
+        /* A lone attention writes all that it defines. */
+        s.log_sums = call.needed_for[1] || count == 1 ? write_in_place(call.out[1]) : nullptr;
+        s.out = write_result(call);
+        last_join = stages.size();
+        append(step::join_runs, s.log_sums ? nullptr : s.out).attention = s;
     }
 
     void add_logits(const iso_call &call)
@@ -265,20 +340,21 @@ class lowering
 
 int merge(launcher &on, const iso_call *calls, int count)
 {
-    if (on.gpu.products == path::fma || getenv("GD_OFF"))
+    if (on.gpu.products == path::fma)
         return 0;
     std::vector<int> lengths;
     int total = 0;
     for (int length; total < count && (length = calls_taken(on.gpu, calls + total, count - total));
          total += length)
         lengths.push_back(length);
-    lowering lowered(on, calls + total);
+    if (!total)
+        return 0;
+    lowering lowered(on, calls, total);
     for (const int length : lengths) {
         lowered.add(calls, length);
         calls += length;
     }
-    if (total)
-        launch_stages(on, lowered.stages);
+    lowered.launch();
     return total;
 }
 

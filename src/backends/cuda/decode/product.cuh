@@ -1,6 +1,5 @@
 /* A row times a weight. Warps sum blocks on the tensor cores, in any order; a thread for each output then
- * joins them in order. The row is all rows of the first operand, which so has room for eight different ones.
- */
+ * joins them in order. */
 #pragma once
 
 #include "backends/cuda/decode/ring.cuh"
@@ -12,99 +11,107 @@ namespace iso::decode
 /* A step is the 32 columns of which each lane of a quad loads 16 bytes. */
 constexpr int STEP_COLS = 32, BLOCK_STEPS = ISO_BLOCK / STEP_COLS;
 constexpr int WARP_COLS = CHUNK_COLS / TEAM_WARPS, WARP_STEPS = WARP_COLS / STEP_COLS;
+static_assert(WARP_COLS == 2 * ISO_BLOCK);
 
-/* The sums of `cols` columns of a tile, block by block. `w` and `x` point to this lane's first values. */
-template <bool WHOLE>
-__device__ void sum_blocks(const __half *w, const __half *x, int cols, float *sums, int sums_stride)
+/* Of the sums of a weight row's blocks. The padding spreads rows over the banks. */
+ISO_INLINE int sums_stride(const shared_row &x)
 {
-    uint4 weights[WARP_STEPS];
+    return x.blocks + 4;
+}
+
+/* Sums two blocks of a strip, of which `cols` columns exist. Quad n has row n, and its lane 0 gets the first
+ * block's sum and the others the second's. `w` and `x` point to this lane's first values.
+ *
+ * A lane's 16 bytes of weights are the first operand as they come, so its even words fall in the upper rows
+ * and its odd words in the lower. Even and odd columns of the second operand hold x's words to match. Each
+ * further pair of columns has room for another x. */
+template <bool WHOLE> __device__ float sum_blocks(const __half *w, const __half *x, int cols)
+{
+    float sums[2][4] = {};
 #pragma unroll
-    for (int i = 0; i < WARP_STEPS; i++)
-        weights[i] = WHOLE || i * STEP_COLS < cols ? *(const uint4 *)(w + i * STEP_COLS) : uint4{};
-    /* The operand's upper rows hold two of a lane's four words, and its lower rows the other two. */
-    float upper[WARP_COLS / ISO_BLOCK][4] = {}, lower[WARP_COLS / ISO_BLOCK][4] = {};
-#pragma unroll
-    for (int i = 0; i < WARP_STEPS; i++) {
-        const __half *from = x + i / BLOCK_STEPS * shared_row::STRIDE + i % BLOCK_STEPS * STEP_COLS;
-        const uint4 row = WHOLE || i * STEP_COLS < cols ? *(const uint4 *)from : uint4{};
-        const uint32_t operand[4] = {row.x, row.y, row.z, row.w};
-        multiply_16x8x16(upper[i / BLOCK_STEPS], operand, weights[i].x, weights[i].z);
-        multiply_16x8x16(lower[i / BLOCK_STEPS], operand, weights[i].y, weights[i].w);
+    for (int i = 0; i < WARP_STEPS; i += 2) {
+        const uint4 row = *(const uint4 *)(x + i * STEP_COLS);
+        const bool exists = WHOLE || i * STEP_COLS < cols;
+        const uint4 a = exists ? *(const uint4 *)(w + i * STEP_COLS) : uint4{};
+        const uint4 b = exists ? *(const uint4 *)(w + (i + 1) * STEP_COLS) : uint4{};
+        multiply_16x8x16(sums[i / BLOCK_STEPS], {a.x, a.y, a.z, a.w}, row.x, row.y);
+        multiply_16x8x16(sums[i / BLOCK_STEPS], {b.x, b.y, b.z, b.w}, row.z, row.w);
     }
-#pragma unroll
-    for (int block = 0; block < WARP_COLS / ISO_BLOCK; block++)
-        if (lane() < TILE_ROWS / 2 && (WHOLE || block * ISO_BLOCK < cols))
-            *(float2 *)(sums + block * sums_stride + 2 * lane()) = {upper[block][0] + lower[block][2],
-                                                                    upper[block][1] + lower[block][3]};
+    return threadIdx.x % 4 ? sums[1][0] + sums[1][3] : sums[0][0] + sums[0][3];
 }
 
-/* Fills sums[block][side][output] for the tiles from `first` to `end`. */
-template <typename Ring>
-__device__ void sum_tiles(const product_stage &s, const share &own, int first, int end, const shared_row &x,
-                          Ring &weights)
-{
-    const int stride = pack_stride(s.weight), sides = s.sides, outputs = s.batch * TILE_ROWS;
-    const int skipped = warp() % TEAM_WARPS * WARP_COLS, lane_col = skipped + lane() % 4 * 8;
-    for (int tile = first; tile < end; tile++)
-        for (int side = 0; side < sides; side++)
-            for (int col = 0; col < stride; col += CHUNK_COLS, weights.advance()) {
-                if (weights.slot % TEAMS != warp() / TEAM_WARPS)
-                    continue;
-                const int cols = stride - col - skipped, block = (col + skipped) / ISO_BLOCK;
-                float *sums = (float *)x.end + (block * sides + side) * outputs + (tile - first) * TILE_ROWS;
-                const __half *w = weights.take(pack_row(s.weight, own.first_row(tile, side)) + col) +
-                                  lane() / 4 * weights.stride(stride) + lane_col;
-                if (cols >= WARP_COLS)
-                    sum_blocks<true>(w, x.at(col + lane_col), cols, sums, sides * outputs);
-                else if (cols > 0)
-                    sum_blocks<false>(w, x.at(col + lane_col), cols, sums, sides * outputs);
-                weights.give_back();
-            }
-}
-
-__device__ inline float join_blocks(const float *sums, int sums_stride, const float *scales, int blocks)
+__device__ inline float join_blocks(const float *sums, const shared_row &x)
 {
     float sum = 0;
-#pragma unroll 8
-    for (int block = 0; block < blocks; block++)
-        sum = fmaf(sums[block * sums_stride], scales[block], sum);
+#pragma unroll 2
+    for (int first = 0; first < x.blocks; first += CHUNK_BLOCKS)
+#pragma unroll
+        for (int block = first; block < first + CHUNK_BLOCKS; block += 4) {
+            const float4 part = *(const float4 *)(sums + block), scale = *(const float4 *)(x.scales + block);
+            sum = fmaf(part.w, scale.w,
+                       fmaf(part.z, scale.z, fmaf(part.y, scale.y, fmaf(part.x, scale.x, sum))));
+        }
     return sum;
 }
 
-template <typename Ring> __device__ void run_product(const product_stage &s, char *workspace, Ring &weights)
-{
-    const share own(s);
-    if (!own.tiles)
-        return await_inputs();
-    const int blocks = blocks_of(s.weight), outputs = s.batch * TILE_ROWS;
-    const shared_row x(workspace, blocks);
-    const float *weight_scales = row_scales(s.weight, 0);
-    if (thread() < own.tiles * s.sides)
-        prefetch(weight_scales + own.first_row(thread() >> (s.sides - 1), thread() & (s.sides - 1)));
-    bring_row(s.x, x);
-    STAMP(2);
-    for (int first = 0; first < own.tiles; first += s.batch) {
-        const int end = min(first + s.batch, own.tiles), tile = first + thread() / TILE_ROWS;
-        const int row = own.first_row(tile) + thread() % TILE_ROWS;
-        const bool joins = tile < end && row < s.outputs, gated = s.sides == 2;
-        /* Adding -0 changes no number. */
-        const float scale = joins ? weight_scales[row] : 0;
-        const float up_scale = joins && gated ? weight_scales[row + own.side_rows] : 0;
-        const float bias = joins && s.bias ? s.bias[row] : -0.0f;
-        const float addend = joins && s.addend ? s.addend[row] : -0.0f;
-        if (first)
-            sync_crew();
-        sum_tiles(s, own, first, end, x, weights);
-        sync_crew();
-        STAMP(3);
-        if (!joins)
-            continue;
-        const float *sums = (const float *)x.end + thread();
-        float y = join_blocks(sums, s.sides * outputs, x.scales, blocks) * scale + bias;
-        if (gated)
-            y = iso_swiglu_value(y, join_blocks(sums + outputs, 2 * outputs, x.scales, blocks) * up_scale);
-        s.out[row] = y + addend;
+/* A team's way through the chunks of all products. */
+template <typename Ring> struct team {
+    Ring weights;
+    int strip, chunk; /* its next one; between products, `strip` is 0 and `chunk` may be past the strip */
+
+    __device__ void settle(int chunks)
+    {
+#pragma unroll
+        for (int i = 0; i < TEAMS; i++)
+            if (chunk >= chunks)
+                chunk -= chunks, strip++;
     }
-}
+
+    /* Fills sums[row][block] for the strips from `first` to `end`. */
+    __device__ void sum_strips(const dealt_weight w, const shared_row &x, int first, int end)
+    {
+        const int skipped = warp() % TEAM_WARPS * WARP_COLS, row = lane() / 4, place = lane() % 4;
+        const __half *operands = x.integers + skipped + (2 * place + row % 2) * 8;
+        float *sums = x.end() + (row - first * STRIP_ROWS) * sums_stride(x) + skipped / ISO_BLOCK + !!place;
+        for (; strip < end; chunk += TEAMS, settle(x.blocks / CHUNK_BLOCKS)) {
+            const int col = chunk * CHUNK_COLS, cols = w.stride - skipped - col;
+            const __half *from = weights.take(w, strip, row, col + skipped + place * 8);
+            sums[strip * STRIP_ROWS * sums_stride(x) + chunk * CHUNK_BLOCKS] =
+                cols >= WARP_COLS ? sum_blocks<true>(from, operands + col, cols)
+                                  : sum_blocks<false>(from, operands + col, cols);
+            weights.give_back();
+        }
+    }
+
+    __device__ void run_product(const product_stage &s, char *workspace)
+    {
+        const dealt_weight w = s.weight;
+        const int strips = w.strips(), own_strip = thread() / STRIP_ROWS, own_row = thread() % STRIP_ROWS;
+        await_inputs();
+        if (!strips)
+            return;
+        const shared_row x(workspace, s.x.stored.cols);
+        settle(x.blocks / CHUNK_BLOCKS);
+        for (int first = 0; first < strips; first += s.batch) {
+            const int end = min(first + s.batch, strips), row = w.first_row(first + own_strip) + own_row;
+            const bool joins = first + own_strip < end, stores = joins && row < s.outputs;
+            const float scale = joins ? __ldcg(s.scales + row) : 0;
+            /* Adding -0 changes no number. */
+            const float bias = stores && s.bias ? __ldcg(s.bias + row) : -0.0f;
+            float addend = stores && s.addend.values ? s.addend.peek(row) : -0.0f;
+            first ? sync_crew() : bring_row(s.x, x);
+            sum_strips(w, x, first, end);
+            sync_crew();
+            float y = joins ? join_blocks(x.end() + thread() * sums_stride(x), x) * scale + bias : 0;
+            if (w.up_rows)
+                y = iso_swiglu_value(y, __shfl_down_sync(~0u, y, STRIP_ROWS));
+            if (iso_bits(addend) == UNWRITTEN)
+                addend = s.addend.read(row);
+            if (stores)
+                publish(s.out + row, y + addend);
+        }
+        chunk += (strip - strips) * (x.blocks / CHUNK_BLOCKS), strip = 0;
+    }
+};
 
 } // namespace iso::decode

@@ -10,48 +10,20 @@ namespace iso::decode
 {
 
 /* The crew's teams take chunks in turn. The ring has a multiple of TEAMS slots, so each serves one team. */
-constexpr int TEAMS = 2, TEAM_WARPS = CREW_WARPS / TEAMS, CHUNK_COLS = 1024;
+constexpr int TEAMS = 2, TEAM_WARPS = CREW_WARPS / TEAMS, MOST_SLOTS = 16;
+constexpr int MOST_IN_FLIGHT = 3, FEWEST_SLOTS = MOST_IN_FLIGHT + 1;
 /* The padding puts the two rows that a quarter of a warp reads into different banks. */
-constexpr int SLOT_STRIDE = CHUNK_COLS + 32, SLOT_BYTES = TILE_ROWS * SLOT_STRIDE * sizeof(__half);
-constexpr int MOST_SLOTS = 16;
-
-/* The tiles of outputs that this block computes. */
-struct share {
-    int tiles, side_rows;
-
-    __device__ explicit share(const product_stage &s)
-        : tiles((ISO_CEIL_DIV(s.outputs, TILE_ROWS) + gridDim.x - 1 - blockIdx.x) / gridDim.x),
-          side_rows(s.weight.rows / 2)
-    {
-    }
-
-    __device__ int first_row(int tile, int side = 0) const
-    {
-        return (blockIdx.x + tile * gridDim.x) * TILE_ROWS + side * side_rows;
-    }
-};
+constexpr int SLOT_STRIDE = CHUNK_COLS + 32, SLOT_BYTES = STRIP_ROWS * SLOT_STRIDE * sizeof(__half);
 
 /* Weights that the crew reads from global memory as it needs them. */
 struct no_ring {
-    int slot = 0;
-
-    __device__ int stride(int weight_stride) const
+    __device__ const __half *take(const dealt_weight &w, int strip, int row, int col) const
     {
-        return weight_stride;
-    }
-
-    __device__ const __half *take(const __half *chunk) const
-    {
-        return chunk;
+        return w.start(strip) + row * w.stride + col;
     }
 
     __device__ void give_back() const
     {
-    }
-
-    __device__ void advance()
-    {
-        slot = (slot + 1) % TEAMS;
     }
 };
 
@@ -72,75 +44,87 @@ struct ring_barriers {
 struct ring {
     ring_barriers *barriers;
     char *memory;
-    int slots, slot = 0;
+    int slots, slot;
     uint32_t lap = 0;
 
-    __device__ int stride(int) const
+    /* Returns where the team's next chunk has that row and column of its strip. */
+    __device__ const __half *take(const dealt_weight &, int, int row, unsigned col) const
     {
-        return SLOT_STRIDE;
+        await_copy();
+        return (const __half *)(memory + slot * SLOT_BYTES) + row * SLOT_STRIDE + col % CHUNK_COLS;
     }
 
-    __device__ const __half *take(const __half *) const
-    {
-        barriers->full[slot].wait(lap);
-        return (const __half *)(memory + slot * SLOT_BYTES);
-    }
-
-    __device__ void give_back() const
+    __device__ void give_back()
     {
         __syncwarp();
-        if (lane() == 0)
-            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barriers->empty[slot].address())
-                         : "memory");
+        asm volatile("{.reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+                         barriers->empty[slot].address())
+                     : "memory");
+        advance(TEAMS);
     }
 
-    __device__ void advance()
+    __device__ void advance(int steps)
     {
-        if (++slot == slots)
-            slot = 0, lap ^= 1;
+        slot += steps;
+        if (slot >= slots)
+            slot -= slots, lap ^= 1;
     }
 
-    /* A weight is read once for each token, so it should push nothing else out of the L2 cache. */
-    __device__ void fill(const __half *chunk, int weight_stride, int cols) const
+    /* Before the first chunk lie ones that count as copied and used. */
+    __device__ ring before(int steps) const
     {
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        const uint32_t bytes = cols * sizeof(__half), to = shared_address(memory + slot * SLOT_BYTES);
-        barriers->empty[slot].wait(lap ^ 1);
-        barriers->full[slot].arrive_expecting(TILE_ROWS * bytes);
-#pragma unroll
-        for (int row = 0; row < TILE_ROWS; row++)
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                         " [%0], [%1], %2, [%3], %4;" ::"r"(to + row * (SLOT_BYTES / TILE_ROWS)),
-                         "l"(chunk + (size_t)row * weight_stride), "r"(bytes),
-                         "r"(barriers->full[slot].address()), "l"(policy)
-                         : "memory");
+        return slot >= steps ? ring{barriers, memory, slots, slot - steps, lap}
+                             : ring{barriers, memory, slots, slot - steps + slots, lap ^ 1};
+    }
+
+    __device__ bool is_used() const
+    {
+        uint32_t used;
+        asm volatile(
+            "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+            : "=r"(used)
+            : "r"(barriers->empty[slot].address()), "r"(lap)
+            : "memory");
+        return used;
+    }
+
+    __device__ void await_copy() const
+    {
+        barriers->full[slot].wait(lap);
     }
 };
 
-/* One thread runs this. More than `in_flight` chunks under way would only lengthen the queues in which the
- * crew's own loads wait. */
-__device__ inline void copy_weights(const stage *stages, int count, ring next, int in_flight)
+/* Starts the copy of a chunk. A weight is read once for each token, so it should push nothing else out of the
+ * L2 cache. */
+__device__ inline void fill(const ring &to, const __half *from, int stride, int cols)
 {
-    ring oldest = next;
-    for (const stage *s = stages; s < stages + count; s++) {
-        if (s->kind != step::product)
-            continue;
-        const product_stage product = s->product;
-        const share own(product);
-        const int stride = pack_stride(product.weight);
-        for (int tile = 0; tile < own.tiles; tile++)
-            for (int side = 0; side < product.sides; side++)
-                for (int col = 0; col < stride; col += CHUNK_COLS, next.advance()) {
-                    if (in_flight) {
-                        in_flight--;
-                    } else {
-                        oldest.take(nullptr);
-                        oldest.advance();
-                    }
-                    next.fill(pack_row(product.weight, own.first_row(tile, side)) + col, stride,
-                              min(CHUNK_COLS, stride - col));
-                }
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    const uint32_t bytes = cols * sizeof(__half), slot = shared_address(to.memory + to.slot * SLOT_BYTES);
+    mbarrier &done = to.barriers->full[to.slot];
+    to.barriers->empty[to.slot].wait(to.lap ^ 1);
+    done.arrive_expecting(STRIP_ROWS * bytes);
+#pragma unroll
+    for (int row = 0; row < STRIP_ROWS; row++, from += stride)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], %4;" ::"r"(slot + row * (SLOT_BYTES / STRIP_ROWS)),
+                     "l"(from), "r"(bytes), "r"(done.address()), "l"(policy)
+                     : "memory");
+}
+
+/* One thread runs this. Every chunk under way lengthens the queues in which the crew's own loads wait, so
+ * fewer are allowed while the crew is held up than while it is waiting for them. */
+__device__ inline void copy_weights(const dealt_weight *weights, int count, ring next)
+{
+    for (int n = 0; n < count; n++) {
+        const dealt_weight w = weights[n];
+        for (int strip = 0; strip < w.strips(); strip++)
+            for (int col = 0; col < w.stride; col += CHUNK_COLS, next.advance(1)) {
+                next.before(MOST_IN_FLIGHT).await_copy();
+                if (!next.before(MOST_IN_FLIGHT + 1).is_used())
+                    next.before(MOST_IN_FLIGHT - 1).await_copy();
+                fill(next, w.start(strip) + col, w.stride, min(CHUNK_COLS, w.stride - col));
+            }
     }
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/cuda/decode/stage.cuh"
-#include "backends/cuda/span.cuh"
 
 namespace iso::decode
 {
@@ -33,103 +32,122 @@ __device__ inline void run_map(const map_stage &s)
     }
 }
 
-/* A row pack in shared memory, in whole blocks, which padding spreads over the banks. */
+/* A row pack in shared memory, padded with zeros to whole chunks. */
 struct shared_row {
-    static constexpr int STRIDE = ISO_BLOCK + 16;
+    int blocks;
     __half *integers;
     float *scales;
-    char *end;
 
-    __host__ __device__ shared_row(char *memory, int blocks)
-        : integers((__half *)memory), scales((float *)(integers + blocks * STRIDE)),
-          end((char *)(scales + ISO_ROUND_UP(blocks, 4)))
+    __host__ __device__ shared_row(char *memory, int cols)
+        : blocks(ISO_CEIL_DIV((unsigned)cols, CHUNK_COLS) * CHUNK_BLOCKS), integers((__half *)memory),
+          scales((float *)(integers + blocks * ISO_BLOCK))
     {
     }
 
-    __device__ __half *at(unsigned col) const
+    __host__ __device__ float *end() const
     {
-        return integers + col / ISO_BLOCK * STRIDE + col % ISO_BLOCK;
+        return scales + blocks;
+    }
+
+    /* Permutes the bits of a column, so that 16 bytes are a lane's operands for two steps of a product. */
+    static __device__ int place(int col)
+    {
+        return (col & ~0x3e) | (col & 2) << 2 | (col & 4) >> 1 | (col & 0x18) << 1 | (col & 0x20) >> 3;
     }
 };
 
-/* `x` is this quad's block of the row, of which `count` values exist. Returns the inverse rms. */
-__device__ inline float normalize(span<> &x, int block, int count, const packed_row &row)
+/* Returns the inverse rms. */
+template <int HELD>
+__device__ float normalize(chain<CHAIN> (&x)[HELD], const chain<CHAIN> (&weight)[HELD], const packed_row &row)
 {
-    __shared__ float squares[QUADS];
-    span<> weight;
-    weight.load(row.norm_weight + block * ISO_BLOCK, count);
-    squares[block] = x.squares();
-    sync_crew();
-    const float inverse =
-        iso_inverse_rms(sum_block(squares, blocks_of(row.stored)), row.stored.cols, row.epsilon);
+    __shared__ float squares[MOST_HELD * HALVES];
+    const int cols = row.stored.cols;
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; i++)
-        x.v[i] = x.v[i] * inverse * weight.v[i];
+    for (int n = 0; n < HELD; n++) {
+        const float sum = x[n].squares();
+        squares[n * HALVES + half_warp()] = (n * HALVES + half_warp()) * ISO_BLOCK < cols ? sum : 0;
+    }
+    sync_crew();
+    const float inverse = iso_inverse_rms(sum_block(squares, HELD * HALVES), cols, row.epsilon);
+#pragma unroll
+    for (int n = 0; n < HELD; n++)
+#pragma unroll
+        for (int i = 0; i < CHAIN; i++)
+            x[n].v[i] = x[n].v[i] * inverse * weight[n].v[i];
     return inverse;
 }
 
-__device__ inline void pack_block(const span<> &x, int block, const shared_row &to)
+/* Packs HELD blocks in each half of a warp, from block `skipped` on. */
+template <int HELD>
+__device__ void pack_blocks(const packed_row &row, int skipped, const shared_row &to,
+                            const pack_stage *outputs)
 {
-    const float scale = iso_norm_scale(x.squares()), inverse = 1 / scale;
-    to.scales[block] = scale;
+    const int cols = row.stored.cols, first = skipped + half_warp();
+    chain<CHAIN> x[HELD], weight[HELD] = {};
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; i += 4)
-        *(vector<__half2, 2> *)(to.integers + block * to.STRIDE + x.col(i)) = {
-            __floats2half2_rn(iso_round(x.v[i], inverse), iso_round(x.v[i + 1], inverse)),
-            __floats2half2_rn(iso_round(x.v[i + 2], inverse), iso_round(x.v[i + 3], inverse))};
+    for (int n = 0; n < HELD && row.norm_weight; n++)
+        weight[n].load(row.norm_weight + (first + n * HALVES) * ISO_BLOCK,
+                       cols - (first + n * HALVES) * ISO_BLOCK);
+    row.source.read(x, first * ISO_BLOCK, HALVES * ISO_BLOCK, cols);
+    if (row.norm_weight) {
+        const float inverse = normalize(x, weight, row);
+        if (outputs) {
+            *outputs->inverse_rms = inverse;
+#pragma unroll
+            for (int i = 0; i < HELD * CHAIN; i++)
+                if (const int col = (first + i / CHAIN * HALVES) * ISO_BLOCK + x->col(i % CHAIN); col < cols)
+                    outputs->normed[col] = x[i / CHAIN].v[i % CHAIN];
+        }
+    }
+    float squares[HELD];
+#pragma unroll
+    for (int n = 0; n < HELD; n++)
+        squares[n] = x[n].squares();
+#pragma unroll
+    for (int n = 0; n < HELD; n++)
+        if (const int block = first + n * HALVES; block < to.blocks) {
+            __half *integers = to.integers + block * ISO_BLOCK + to.place(half_lane());
+            x[n].pack(to.scales[block] = iso_norm_scale(squares[n]),
+                      [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
+        }
 }
 
-/* Awaits the stage's inputs, and leaves the pack in shared memory for the whole crew. */
-__device__ inline void bring_row(const packed_row &row, const shared_row &to, float *normed = nullptr,
-                                 float *inverse_rms = nullptr)
+/* Leaves the pack in shared memory for the whole crew. */
+__device__ inline void bring_row(const packed_row &row, const shared_row &to,
+                                 const pack_stage *outputs = nullptr)
 {
     const iso_view &stored = row.stored;
-    const int cols = stored.cols;
-    if (row.norm_weight && thread() * WARP < cols)
-        prefetch(row.norm_weight + thread() * WARP);
-    await_inputs();
-    if (row.values) {
-        for (int first = warp() * WARP / QUAD;; first += QUADS) {
-            if (first * ISO_BLOCK >= cols) {
-                if (row.norm_weight && first < QUADS)
-                    sync_crew(); /* which the other warps pass as they normalize */
-                break;
-            }
-            /* A spare quad repeats the last block, so that the warp does not diverge. */
-            const int block = min(first + lane() / QUAD, blocks_of(stored) - 1),
-                      count = cols - block * ISO_BLOCK;
-            span<> x;
-            x.load(row.values + block * ISO_BLOCK, count);
-            if (row.norm_weight) {
-                const float inverse = normalize(x, block, count, row);
-                if (normed) {
-                    x.store(normed + block * ISO_BLOCK, count);
-                    *inverse_rms = inverse;
-                }
-            }
-            pack_block(x, block, to);
-        }
+    if (row.source.values && to.blocks <= HALVES) {
+        pack_blocks<1>(row, 0, to, outputs);
+    } else if (row.source.values) {
+        for (int skipped = 0; skipped < to.blocks; skipped += MOST_HELD * HALVES)
+            pack_blocks<MOST_HELD>(row, skipped, to, outputs);
     } else {
-        for (int i = thread(); i < padded_cols(stored) / 8; i += CREW)
-            *(uint4 *)to.at(8 * i) = 8 * i < pack_stride(stored) ? ((const uint4 *)stored.data)[i] : uint4{};
-        for (int block = thread(); block < blocks_of(stored); block += CREW)
-            to.scales[block] = *row_scales(stored, block);
+#pragma unroll 2
+        for (int col = 2 * thread(); col < to.blocks * ISO_BLOCK; col += 2 * CREW) {
+            const bool present = col < stored.cols;
+            *(uint32_t *)(to.integers + to.place(col)) =
+                present ? *(const uint32_t *)(pack_row(stored, 0) + col) : 0;
+            if (col % ISO_BLOCK == 0)
+                to.scales[col / ISO_BLOCK] = present ? *row_scales(stored, col / ISO_BLOCK) : 0;
+        }
     }
     sync_crew();
 }
 
 __device__ inline void run_pack(const pack_stage &s, char *workspace)
 {
+    await_inputs();
     if (blockIdx.x)
-        return await_inputs();
-    const shared_row row(workspace, blocks_of(s.row.stored));
-    bring_row(s.row, row, s.normed, s.inverse_rms);
-    if (!s.pack.type)
         return;
-    for (int i = thread(); i < pack_stride(s.pack) / 8; i += CREW)
-        ((uint4 *)s.pack.data)[i] = *(const uint4 *)row.at(8 * i);
-    for (int block = thread(); block < blocks_of(s.pack); block += CREW)
-        *row_scales(s.pack, block) = row.scales[block];
+    const shared_row row(workspace, s.row.stored.cols);
+    bring_row(s.row, row, &s);
+#pragma unroll 1
+    for (int col = 2 * thread(); col < pack_stride(s.pack); col += 2 * CREW) {
+        *(uint32_t *)(pack_row(s.pack, 0) + col) = *(const uint32_t *)(row.integers + row.place(col));
+        if (col % ISO_BLOCK == 0)
+            *row_scales(s.pack, col / ISO_BLOCK) = row.scales[col / ISO_BLOCK];
+    }
 }
 
 } // namespace iso::decode
