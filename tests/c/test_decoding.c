@@ -26,8 +26,10 @@ static const shape shapes[] = {
     {"window", "mistral", 700, 128, 256, 2, 4, 4, 64, 500, ", 'sliding_window': 100"},
     {"large_groups", "qwen2", 700, 128, 256, 2, 22, 2, 64, 200, ""},
     {"more_heads_than_processors", "llama", 700, 64, 64, 1, 200, 200, 64, 600, ""},
+    {"wide_heads_in_a_window", "mistral", 700, 64, 64, 2, 7, 1, 128, 1500, ", 'sliding_window': 1400"},
     {"other_heads", "llama", 131, 75, 53, 2, 6, 2, 10, 150, ""},
     {"long_context", "llama", 700, 64, 64, 1, 2, 1, 64, 17000, ""},
+    {"many_runs_for_each_block", "llama", 700, 64, 64, 3, 32, 32, 128, 1700, ""},
 };
 
 typedef struct {
