@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import gpu_checks
+import gpu_inference
 import gpu_training
 import probe
 
@@ -45,6 +46,8 @@ def run_all(options: argparse.Namespace, report: Report) -> list[str]:
     if "training" in options.parts:
         preparations["training the small shape"] = gpu_training.prepare(small, 16, options)
         preparations["training the large shape"] = gpu_training.prepare(large, 4, options)
+    if "inference" in options.parts:
+        preparations["inference"] = gpu_inference.prepare(large, options)
     timings: dict[str, list[Timing]] = {name: [] for name in preparations}
     rows: list[str] = []
 
