@@ -10,7 +10,7 @@ namespace iso::decode
 namespace
 {
 
-constexpr int THREADS = CREW + 2 * WARP, STATIC_SHARED_BYTES = 2048;
+constexpr int THREADS = CREW + 2 * WARP, STATIC_SHARED_BYTES = 3072;
 
 #if __CUDA_ARCH__ >= 900
 constexpr bool COMPILED_WITH_COPY_ENGINE = true;
@@ -121,7 +121,7 @@ __device__ void keep_barriers(const schedule &plan, stage (&current)[2])
 }
 
 /* A load from global memory takes as long as a chunk does, so the list of weights moves behind the ring. */
-__device__ inline void stream_weights(const schedule &plan, const ring &start)
+[[maybe_unused]] __device__ void stream_weights(const schedule &plan, const ring &start)
 {
     dealt_weight *list = (dealt_weight *)(start.memory + start.slots * SLOT_BYTES);
     for (int i = lane(); i < plan.weight_count; i += WARP)
