@@ -46,12 +46,12 @@ def run(arguments: list[str]) -> int:
     if arguments[:1] in (["train"], ["score"], ["data"], ["verify"]):
         convert_data(arguments)
     reports = find_options(arguments, "--report-to") if arguments[:1] == ["train"] else []
-    for start, end, _ in reversed(reports):
-        del arguments[start:end]
     outs = find_options(arguments, "--out", "--output-dir")
     if reports and outs and "--help" not in arguments:
         from isobit._commands import train_and_report
 
+        for start, end, _ in reversed(reports):
+            del arguments[start:end]
         return train_and_report([find_command(), *arguments], ",".join(r[2] for r in reports), outs[-1][2])
     # Python ignores these two, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -80,6 +80,24 @@ static void every_stop_resumes_to_the_same_bytes(void **state)
     iso_settings_close(settings);
 }
 
+static void a_stop_while_loading_spares_the_run_to_be_replaced(void **state)
+{
+    (void)state;
+    iso_settings *settings = small_recipe();
+    iso_runtime *runtime;
+    expect_ok(iso_runtime_open(&(iso_runtime_options){.threads = 1}, &runtime));
+    const char *out = scratch_path("run");
+    expect_ok(train(runtime, settings, out, 100));
+    expect_ok(iso_settings_set(settings, "resume", "false"));
+    expect_ok(iso_settings_set(settings, "overwrite", "true"));
+    assert_int_equal(train(runtime, settings, out, 0), ISO_STOPPED);
+    iso_verify_result verified;
+    expect_ok(iso_verify(runtime, out, &(iso_verify_options){0}, NULL, &verified));
+    assert_true(verified.weights);
+    iso_runtime_close(runtime);
+    iso_settings_close(settings);
+}
+
 static void a_result_larger_than_the_disk_is_refused(void **state)
 {
     (void)state;
@@ -91,6 +109,7 @@ static void a_result_larger_than_the_disk_is_refused(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {scratch_test(every_stop_resumes_to_the_same_bytes),
+                                       scratch_test(a_stop_while_loading_spares_the_run_to_be_replaced),
                                        scratch_test(a_result_larger_than_the_disk_is_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

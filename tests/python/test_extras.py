@@ -104,6 +104,7 @@ def test_a_folder_of_parquet_shards(train, tmp_path):
 def test_what_is_missing_is_named(isobit, train, monkeypatch):
     assert "pip installs" in isobit.fails("export")
     assert "pip installs" in train.fails(report_to="wandb")
+    assert "--out" in launch("train", "--recipe", "recipe.json", "--report-to=wandb").stderr
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match=r"isobit\[gguf\]"):
         package.export(train.model, train.root / "out")

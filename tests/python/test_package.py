@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from mock_hub import NAME, MockHub
 from runs import checkpoint_steps, outcome, read_log, snapshot
 from small_models import random_documents, write_ids
 
@@ -161,8 +162,20 @@ def test_threads_take_turns(model):
         assert list(pool.map(reply, range(8))) == [reply(seed) for seed in range(8)]
 
 
-def test_ctrl_c_from_another_thread_ends_a_long_call(make_model):
-    """The other thread can run only if the call releases the GIL."""
+def test_a_hub_name_downloads_without_the_gil(make_model, monkeypatch, tmp_path):
+    """The mock hub's threads can answer only if the call that waits for them has released it."""
+    hub = MockHub({file.name: file.read_bytes() for file in make_model().iterdir()})
+    for name in ["HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]:
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "no_proxy": "*"}.items():
+        monkeypatch.setenv(name, value)
+    try:
+        assert package.Model(NAME).generate("the") == package.Model(make_model()).generate("the")
+    finally:
+        hub.stop()
+
+
+def test_ctrl_c_ends_a_long_call(make_model):
     model = package.Model(make_model(), isa="reference")
     documents = random_documents([512]) * 2000
     model.logits([1])
