@@ -8,14 +8,14 @@ namespace
 {
 
 /* Each of these gives the span of results that belongs in t.half[h]. */
-using producer = span<> (*)(const iso_call &call, const tile<> &t, int h);
+using producer = span<> (*)(const iso_call &call, const tile &t, int h);
 
-__device__ span<> copy(const iso_call &call, const tile<> &t, int h)
+__device__ span<> copy(const iso_call &call, const tile &t, int h)
 {
     return t.read(call.in[0], h);
 }
 
-__device__ span<> gather(const iso_call &call, const tile<> &t, int h)
+__device__ span<> gather(const iso_call &call, const tile &t, int h)
 {
     const int id = t.count(h) ? ((const int32_t *)call.in[1].data)[t.row(h)] : -1;
     span<> y;
@@ -23,7 +23,7 @@ __device__ span<> gather(const iso_call &call, const tile<> &t, int h)
     return y;
 }
 
-__device__ span<> map(const iso_call &call, const tile<> &t, int h)
+__device__ span<> map(const iso_call &call, const tile &t, int h)
 {
     span<> a = t.read(call.in[0], h);
     const span<> b = call.in[1].type ? t.read(call.in[1], h) : a;
@@ -33,7 +33,7 @@ __device__ span<> map(const iso_call &call, const tile<> &t, int h)
     return a;
 }
 
-__device__ span<> swiglu(const iso_call &call, const tile<> &t, int h)
+__device__ span<> swiglu(const iso_call &call, const tile &t, int h)
 {
     span<> gate = t.read(call.in[0], h);
     const span<> up = t.read(call.in[0], h, call.in[0].cols / 2);
@@ -43,7 +43,7 @@ __device__ span<> swiglu(const iso_call &call, const tile<> &t, int h)
     return gate;
 }
 
-__device__ span<> log_prob_grad(const iso_call &call, const tile<> &t, int h)
+__device__ span<> log_prob_grad(const iso_call &call, const tile &t, int h)
 {
     const int row = min(t.row(h), t.live - 1), id = ((const int32_t *)call.in[1].data)[row];
     const iso_softmax softmax = ((const iso_softmax *)call.in[2].data)[row];
@@ -64,7 +64,7 @@ template <producer PRODUCE>
 __global__ void __launch_bounds__(TILE_THREADS, 2)
     produce_tiles(const __grid_constant__ iso_call call, int ahead)
 {
-    tile<> t(result(call));
+    tile t(result(call));
     if (!t.is_live())
         return;
     t.prefetch(call.in[ISO_ADDEND]);
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) swiglu_grad(const __grid_cons
 {
     const iso_view &x = call.in[0], &dh = call.in[1];
     const bool of_up = blockIdx.x % 2;
-    const tile<> from(dh, blockIdx.y, blockIdx.x / 2);
-    tile<> t(result(call), blockIdx.y, blockIdx.x / 2 + of_up * gridDim.x / 2);
+    const tile from(dh, blockIdx.y, blockIdx.x / 2);
+    tile t(result(call), blockIdx.y, blockIdx.x / 2 + of_up * gridDim.x / 2);
     if (!t.is_live())
         return;
 #pragma unroll

@@ -15,9 +15,9 @@ struct head {
     bool is_value = (int)blockIdx.x >= call.attrs.heads.heads + call.attrs.heads.kv_heads;
 
     /* An empty tile over one block of the head. */
-    __device__ tile<> part(int block) const
+    __device__ tile part(int block) const
     {
-        tile<> t(call.in[0]);
+        tile t(call.in[0]);
         t.first_col = blockIdx.x * size + block * ISO_BLOCK;
         t.cols = (blockIdx.x + 1) * size;
         return t;
@@ -42,7 +42,7 @@ struct head {
         return total;
     }
 
-    __device__ void store(const tile<> &t, int h, const span<> &s) const
+    __device__ void store(const tile &t, int h, const span<> &s) const
     {
         s.store(iso_row(&call.out[0], t.row(h)) + t.first_col, t.count(h));
     }
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) head_norm(const __grid_consta
 __global__ void __launch_bounds__(TILE_THREADS, 1) head_norm_grad(const __grid_constant__ iso_call call)
 {
     const head of = {call};
-    const tile<> first = of.part(0);
+    const tile first = of.part(0);
     if (!first.is_live())
         return;
     if (of.is_value)
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 1) head_norm_grad(const __grid_c
     for (int h = 0; h < 2; h++) {
         inverse[h] = first.count(h) ? iso_row(&call.in[2], first.row(h))[blockIdx.x] : 0;
         const float sum = of.sum([&](int block) {
-            const tile<> t = of.part(block);
+            const tile t = of.part(block);
             const span<> x = t.read(call.in[0], h), dy = t.read(call.in[3], h), weight = of.weight(block);
             return span<>::sum(0, [&](int i, float chain) {
                 return span<>::col(i) < t.count(h) ? fmaf(dy.v[i] * weight.v[i], x.v[i] * inverse[h], chain)
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 1) head_norm_grad(const __grid_c
         mean[h] = sum * (1 / (float)of.size);
     }
     for (int block = 0; block < of.blocks; block++) {
-        tile<> dy = of.part(block), x = dy;
+        tile dy = of.part(block), x = dy;
         dy.load(call.in[3]);
         x.load(call.in[0]);
         const float of_column = sum_columns<4>(0, [&](int h, int i, float chain) {

@@ -113,12 +113,12 @@ int merge(launcher &on, const iso_call *calls, int count)
     return 0;
 }
 
-/* What a merger takes is known only once it has launched, so a merged unit runs after everything before it,
+/* Kernels for few rows keep their order, so that they can overlap by programmatic dependent launch.
+ * What a merger takes is known only once it has launched, so a merged unit runs after everything before it,
  * and its empty list of accesses puts everything later after it. */
 const iso_call *record(launcher &on, const iso_call *calls, int count)
 {
     std::vector<unit> units;
-    const bool serial = getenv("ISOBIT_CUDA_SERIAL");
     for (int at = 0, taken; at < count && !on.error; at += taken) {
         unit next;
         wait_for(on, next.follow(units, true));
@@ -128,7 +128,7 @@ const iso_call *record(launcher &on, const iso_call *calls, int count)
             if (!entry)
                 return calls + at;
             next.add(on.gpu, calls[at]);
-            wait_for(on, next.follow(units, serial || entry->rank == FEW_ROWS));
+            wait_for(on, next.follow(units, entry->rank == FEW_ROWS));
             entry->launch(on, calls[at]);
             taken = 1;
         }

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 1)
     const iso_view &x = call.in[0];
     const unsigned number = tiles.take_tile();
     const int blocks = gridDim.x, row_tile = number / blocks, block = number % blocks;
-    tile<> t(x, row_tile, block);
+    tile t(x, row_tile, block);
     if (!t.is_live())
         return;
     t.load(call.in[3]);

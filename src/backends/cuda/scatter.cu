@@ -9,7 +9,7 @@ namespace
 
 __global__ void __launch_bounds__(TILE_THREADS) scatter(const __grid_constant__ iso_call call)
 {
-    const tile<> t(call.in[0]);
+    const tile t(call.in[0]);
     for (int h = 0; h < 2; h++) {
         const int row = t.count(h) ? ((const int32_t *)call.in[1].data)[t.row(h)] : -1;
         if (row >= 0)

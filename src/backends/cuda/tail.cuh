@@ -27,28 +27,27 @@ __device__ inline const float *share_column_scales(float *scales, float squares)
 }
 
 /* One number for each of a lane's columns, read from shared memory a run at a time. */
-template <int RUN, typename T> __device__ T of_column(const T *numbers, int i)
+template <typename T> __device__ T of_column(const T *numbers, int i)
 {
-    const vector<T, RUN> run = *(const vector<T, RUN> *)(numbers + span<RUN>::col(i / RUN * RUN));
-    return run.at[i % RUN];
+    const vector<T, 4> run = *(const vector<T, 4> *)(numbers + span<>::col(i / 4 * 4));
+    return run.at[i % 4];
 }
 
-template <int RUN>
-__device__ void pack_columns(const iso_view &pack, const tile<RUN> &t, const float *inverses)
+__device__ inline void pack_columns(const iso_view &pack, const tile &t, const float *inverses)
 {
 #pragma unroll
     for (int h = 0; h < 2; h++)
         store_integers(pack, t.row(h), t.first_col / ISO_BLOCK,
-                       [&](int i) { return iso_round(t.half[h].v[i], of_column<RUN>(inverses, i)); });
+                       [&](int i) { return iso_round(t.half[h].v[i], of_column(inverses, i)); });
 }
 
-template <int RUN> __device__ void pack_span(const iso_view &pack, const span<RUN> &s, int row, int block)
+__device__ inline void pack_span(const iso_view &pack, const span<> &s, int row, int block)
 {
     const float inverse = store_row_scale(pack, row, block, s.squares());
     store_integers(pack, row, block, [&](int i) { return iso_round(s.v[i], inverse); });
 }
 
-template <int RUN> __device__ void pack_dithered(const iso_call &call, const tile<RUN> &t)
+__device__ inline void pack_dithered(const iso_call &call, const tile &t)
 {
     __shared__ __align__(16) uint32_t column_noise[ISO_BLOCK];
     const iso_view &rows = call.out[ISO_ROWS], &columns = call.out[ISO_COLUMNS];
@@ -65,7 +64,7 @@ template <int RUN> __device__ void pack_dithered(const iso_call &call, const til
     for (int h = 0; h < 2; h++) {
         const uint32_t row_noise = iso_row_noise(key, t.row(h) - t.first_row);
         const auto rounded = [&](int i, float inverse) {
-            return round_dithered(t.half[h].v[i], inverse, row_noise + of_column<RUN>(column_noise, i));
+            return round_dithered(t.half[h].v[i], inverse, row_noise + of_column(column_noise, i));
         };
         if (rows.type) {
             const float inverse =
@@ -75,20 +74,20 @@ template <int RUN> __device__ void pack_dithered(const iso_call &call, const til
         }
         if (columns.type)
             store_integers(columns, t.row(h), t.first_col / ISO_BLOCK,
-                           [&](int i) { return rounded(i, of_column<RUN>(inverses, i)); });
+                           [&](int i) { return rounded(i, of_column(inverses, i)); });
     }
 }
 
 /* All 256 threads call it, for a live tile. Values outside the matrix may be anything. A kernel that emits
  * several tiles puts a barrier between them. */
-template <int RUN> __device__ void emit_tail(const iso_call &call, tile<RUN> &t)
+__device__ inline void emit_tail(const iso_call &call, tile &t)
 {
     const iso_view &addend = call.in[ISO_ADDEND], &rows = call.out[ISO_ROWS],
                    &columns = call.out[ISO_COLUMNS];
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         if (addend.type) {
-            const span<RUN> more = t.read(addend, h);
+            const span<> more = t.read(addend, h);
 #pragma unroll
             for (int i = 0; i < LANE_VALUES; i++)
                 t.half[h].v[i] += more.v[i];

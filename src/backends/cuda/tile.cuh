@@ -15,10 +15,10 @@ inline dim3 tile_grid(const iso_view &v)
     return dim3(padded_cols(v) / ISO_BLOCK, padded_rows(v) / ISO_BLOCK);
 }
 
-template <int RUN = 4> struct tile {
+struct tile {
     int first_row, first_col;
     int live, cols; /* of the whole matrix */
-    span<RUN> half[2];
+    span<> half[2];
 
     __device__ tile(const iso_view &shape, int row_tile = blockIdx.y, int block = blockIdx.x)
         : first_row(row_tile * ISO_BLOCK), first_col(block * ISO_BLOCK), live(iso_live(&shape)),
@@ -39,7 +39,7 @@ template <int RUN = 4> struct tile {
     /* Of half[h].v[i], in the matrix. */
     __device__ int col(int i) const
     {
-        return first_col + span<RUN>::col(i);
+        return first_col + span<>::col(i);
     }
 
     /* How many values half[h]'s row has from first_col on. */
@@ -49,19 +49,19 @@ template <int RUN = 4> struct tile {
     }
 
     /* The span of an f32 matrix that lies where half[h] does, or `shift` columns further. */
-    __device__ span<RUN> read(const iso_view &x, int h, int shift = 0) const
+    __device__ span<> read(const iso_view &x, int h, int shift = 0) const
     {
-        span<RUN> s;
+        span<> s;
         s.load(iso_row(&x, row(h)) + first_col + shift, count(h));
         return s;
     }
 
     /* The same of a row pack, scaled. */
-    __device__ span<RUN> read_packed(const iso_view &x, int h, int shift = 0) const
+    __device__ span<> read_packed(const iso_view &x, int h, int shift = 0) const
     {
         const int first = first_col + shift;
         const float scale = count(h) ? row_scales(x, first / ISO_BLOCK)[row(h)] : 0;
-        span<RUN> s;
+        span<> s;
         s.load(pack_row(x, row(h)) + first, count(h));
 #pragma unroll
         for (int i = 0; i < LANE_VALUES; i++)
@@ -140,9 +140,9 @@ template <int RUN, typename Step> __device__ float sum_columns(float start, Step
     return join_warps(of_warp);
 }
 
-template <int RUN> __device__ float column_squares(const tile<RUN> &t)
+__device__ inline float column_squares(const tile &t)
 {
-    return sum_columns<RUN>(ISO_COLUMN_FLOOR, [&](int h, int i, float chain) {
+    return sum_columns<4>(ISO_COLUMN_FLOOR, [&](int h, int i, float chain) {
         return fmaf(t.half[h].v[i], t.half[h].v[i], chain);
     });
 }

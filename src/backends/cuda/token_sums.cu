@@ -42,7 +42,7 @@ struct grouped_sum {
 
 __global__ void __launch_bounds__(TILE_THREADS, 2) column_sums(const __grid_constant__ iso_call call)
 {
-    tile<> t(call.in[0]);
+    tile t(call.in[0]);
     if (!t.is_live())
         return;
     t.load(call.in[0]);

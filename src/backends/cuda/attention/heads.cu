@@ -51,7 +51,7 @@ template <int SIZE> __device__ void rotate(span<> &s, const iso_call &call, int 
 template <int SIZE>
 __global__ void __launch_bounds__(TILE_THREADS, 2) rope(const __grid_constant__ iso_call call)
 {
-    tile<> t(result(call));
+    tile t(result(call));
     if (!t.is_live())
         return;
     t.load(call.in[0]);
