@@ -59,7 +59,7 @@ bench: all venv
 # The project's own environment has PyTorch for the CPU, so this takes the python3 on PATH.
 gpu-check: PACKAGES += test
 gpu-check: all
-	cmake --build build -j $(JOBS) --target probe test_ops
+	cmake --build build -j $(JOBS) --target tests
 	python3 bench/gpu.py $(BENCH_FLAGS)
 
 wheel:

@@ -77,7 +77,7 @@ def run_all(options: argparse.Namespace, report: Report) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--build", type=Path, default=probe.BUILD, help="the folder with isobit, isobit-probe and test_ops"
+        "--build", type=Path, default=probe.BUILD, help="the folder with isobit, its probe and the C tests"
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time isobit alone")

@@ -24,7 +24,23 @@ WAYS: list[dict[str, int | str]] = [
     {"math": "f32"},
     {"lora_rank": 8},
 ]
-PATHS = ["wgmma", "mma", "fma"]
+# A GPU that lacks a path takes the best that it has.
+C_TESTS = [
+    *(
+        (
+            f"every x16 op on the {path} path equals the reference",
+            "test_ops /x16/",
+            {"ISOBIT_CUDA_PATH": path},
+        )
+        for path in ("wgmma", "mma", "fma")
+    ),
+    ("products equal the reference on two blocks of threads", "test_ops /x16/", {"ISOBIT_CUDA_PAIRS": "1"}),
+    ("every f32 op equals the reference", "test_ops /f32/", {}),
+    ("the layer library equals the reference", "test_layers", {}),
+    ("decoding equals the CPU's", "test_decoding", {}),
+    ("inexact tensor cores are not used", "test_exactness", {}),
+]
+SANITIZER = ["compute-sanitizer", "--error-exitcode=1"]
 # Several checks and compilers share the cores.
 THREADS = max(1, len(os.sched_getaffinity(0)) // 4)
 
@@ -49,18 +65,10 @@ def run(command: list[object], options: argparse.Namespace, **environment: str) 
     return output
 
 
-def ops(math: str, path: str, options: argparse.Namespace, sanitize: bool = False) -> str:
-    """A GPU that lacks `path` takes the best that it has."""
-    tool = ["compute-sanitizer", "--error-exitcode=1"] if sanitize else []
-    backend = "avx2" if options.device == "cpu" else options.device
-    command = [*tool, options.build / "test_ops", f"/{math}/"]
-    output = run(command, options, ISOBIT_TEST_BACKEND=backend, ISOBIT_CUDA_PATH=path)
-    return f"{output.count(' OK ]')} cases"
-
-
-def passes(command: list[object], options: argparse.Namespace, **environment: str) -> str:
-    output = run(command, options, ISOBIT_TEST_BACKEND="cuda", **environment)
-    return f"{output.count(' OK ]')} cases"
+def c_test(command: str, environment: dict[str, str], tool: list[str], options: argparse.Namespace) -> str:
+    program, *arguments = command.split()
+    words: list[object] = [*tool, options.build / program, *arguments]
+    return f"{run(words, options, ISOBIT_TEST_BACKEND='cuda', **environment).count(' OK ]')} cases"
 
 
 def demo(options: argparse.Namespace) -> str:
@@ -117,15 +125,9 @@ def tokens(model: Path, options: argparse.Namespace) -> str:
 
 
 def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
-    for math, path in [*(("x16", path) for path in PATHS), ("f32", PATHS[0])]:
-        name = f"every op in {math}" + (f", on the {path} path" if math == "x16" else "")
-        yield f"{name}, equals the reference", partial(ops, math, path, options)
-        if options.device != "cpu":
-            yield f"{name}, passes compute-sanitizer", partial(ops, math, path, options, sanitize=True)
-    if options.device != "cpu":
-        few_blocks = partial(passes, [options.build / "test_ops", "/x16/"], options, ISOBIT_CUDA_PAIRS="1")
-        yield "every op in x16, with each product on two blocks, equals the reference", few_blocks
-        yield "inexact tensor cores are not used", partial(passes, [options.build / "test_exactness"], options)
+    for name, command, environment in C_TESTS if options.device == "cuda" else []:
+        yield name, partial(c_test, command, environment, [], options)
+        yield f"under compute-sanitizer, {name}", partial(c_test, command, environment, SANITIZER, options)
     yield "the demo gives the README's digest", partial(demo, options)
     three_steps = partial(weights, small, options, steps=3, batch_size=4, seq_len=options.seq_len)
     yield f"three steps of {small.name} give the CPU's model.safetensors", three_steps

@@ -62,7 +62,7 @@ struct launcher {
 };
 
 /* Of the kernels that accept a call, the one of the highest rank runs it. */
-enum rank { GENERAL, TENSOR_CORES, HOPPER, FEW_ROWS };
+enum rank { GENERAL, TENSOR_CORES, HOPPER };
 
 struct kernel {
     int rank;

@@ -113,8 +113,7 @@ int merge(launcher &on, const iso_call *calls, int count)
     return 0;
 }
 
-/* Kernels for few rows keep their order, so that they can overlap by programmatic dependent launch.
- * What a merger takes is known only once it has launched, so a merged unit runs after everything before it,
+/* What a merger takes is known only once it has launched, so a merged unit runs after everything before it,
  * and its empty list of accesses puts everything later after it. */
 const iso_call *record(launcher &on, const iso_call *calls, int count)
 {
@@ -128,7 +127,7 @@ const iso_call *record(launcher &on, const iso_call *calls, int count)
             if (!entry)
                 return calls + at;
             next.add(on.gpu, calls[at]);
-            wait_for(on, next.follow(units, entry->rank == FEW_ROWS));
+            wait_for(on, next.follow(units, false));
             entry->launch(on, calls[at]);
             taken = 1;
         }
