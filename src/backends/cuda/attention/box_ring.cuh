@@ -32,6 +32,9 @@ struct warp_loader {
         bytes += sizeof to;
         if (!elected())
             return;
+        /* A box that is wholly outside its window can fault, since the map starts before the matrix. A group
+         * without tokens uses no row, so it gets one. */
+        count = max(count, 1);
 #pragma unroll
         for (int n = 0; n < PANELS; n++)
             asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
