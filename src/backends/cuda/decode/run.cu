@@ -57,7 +57,7 @@ __device__ void finish_attention(const attention_stage &s, const task &t, char *
 
 __device__ void end_stage()
 {
-    asm volatile("bar.sync %0, %1;" ::"n"(STAGE_END_BARRIER), "n"(CREW + WARP) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"n"(STAGE_END_BARRIER), "n"(CREW + WARP) : "memory");
 }
 
 template <typename Ring>
