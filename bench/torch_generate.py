@@ -32,7 +32,6 @@ class Generator:
         logits: torch.Tensor = output.logits
         return logits.argmax(-1)
 
-    @torch.no_grad()
     def generate(self, prompt: list[int], max_tokens: int, compiled: bool) -> list[int]:
         """As in transformers' `generate`, only the steps after the prompt are compiled."""
         cache: Any = self.static_cache if compiled else transformers.DynamicCache(config=self.model.config)
@@ -55,6 +54,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, required=True, help="the length of the static cache")
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     generator = Generator(parser.parse_args())
     for line in sys.stdin:
         request = json.loads(line)
