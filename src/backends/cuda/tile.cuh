@@ -121,11 +121,9 @@ __device__ inline float join_warps(const float (&of_warp)[TILE_WARPS][ISO_BLOCK]
     return (pair(0) + pair(2)) + (pair(4) + pair(6));
 }
 
-/* iso_column_dot of every column, where step(h, i, chain) continues a chain with half[h].v[i]. Thread n < 128
- * gets the sum of the tile's column n. All threads call it, and pass a barrier before they call it again. */
-template <int RUN, typename Step> __device__ float sum_columns(float start, Step step)
+/* The first steps of iso_column_dot: the sums of the warp's 16 rows. */
+template <int RUN, typename Step> __device__ void sum_warp_columns(float *of_column, float start, Step step)
 {
-    __shared__ float of_warp[TILE_WARPS][ISO_BLOCK];
     float sums[LANE_VALUES];
 #pragma unroll
     for (int i = 0; i < LANE_VALUES; i++)
@@ -136,7 +134,15 @@ template <int RUN, typename Step> __device__ float sum_columns(float start, Step
     const int first = (threadIdx.x & 4) * 4 + (threadIdx.x & 8) + (threadIdx.x & 16) / 4;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        of_warp[threadIdx.x / 32][first * QUAD + span<RUN>::col(i)] = sums[i];
+        of_column[first * QUAD + span<RUN>::col(i)] = sums[i];
+}
+
+/* iso_column_dot of every column, where step(h, i, chain) continues a chain with half[h].v[i]. Thread n < 128
+ * gets the sum of the tile's column n. All threads call it, and pass a barrier before they call it again. */
+template <int RUN, typename Step> __device__ float sum_columns(float start, Step step)
+{
+    __shared__ float of_warp[TILE_WARPS][ISO_BLOCK];
+    sum_warp_columns<RUN>(of_warp[threadIdx.x / 32], start, step);
     return join_warps(of_warp);
 }
 

@@ -158,6 +158,12 @@ __device__ inline void prefetch_f32(const CUtensorMap &map, int row, int col)
                  "r"(row));
 }
 
+__device__ inline void prefetch_pack(const CUtensorMap &map, int row, unsigned col)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row),
+                 "r"(col / STRIDE_STEP));
+}
+
 /* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */
 __device__ inline void publish_shared()
 {

@@ -58,10 +58,7 @@ template <typename Pipeline> ISO_PRODUCT_KERNEL void token_product(const __grid_
         chains<Pipeline::WAVES, 1, Pipeline::WIDE> chain;
         chain.at = p.place_of(w, 0);
         chain.template for_each_group<true>(call, memory.state.found[w.slice], [&](const group &g) {
-            p.multiply(w, chain.sum, 2 * (g.end - g.first), [&] {
-                if (g.adds && !g.first && !(job.tune & 8))
-                    chain.prefetch_total(call);
-            });
+            p.multiply(w, chain.sum, 2 * (g.end - g.first), [] {});
             /* With packs, no chain is -0, so adding the first to +0 would change nothing. */
             const bool parked = g.totals && g.first, parks = g.totals && !g.ends_total;
             if (g.adds && !parked)
@@ -101,10 +98,6 @@ choice choose(const device &gpu, const iso_call &call)
             if (cost < least)
                 least = cost, best = {wide, slices > 1 ? MOST_SLICES : 1};
         }
-    if (iso_tune[1])
-        best.wide = iso_tune[1] == 2;
-    if (iso_tune[2])
-        best.most_slices = iso_tune[2];
     return best;
 }
 

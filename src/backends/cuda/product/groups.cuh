@@ -131,18 +131,6 @@ template <int PATCHES, int TALL, int WIDE> struct chains {
         } while (tile < mine.end);
     }
 
-    /* Into the L2 cache, 64 bytes at a time. */
-    __device__ __forceinline__ void prefetch_total(const iso_call &call) const
-    {
-#pragma unroll 1
-        for (int n = 0; n < PATCHES * 2 * TALL; n++) {
-            const int row = place_of(n / (2 * TALL)).row + n % (2 * TALL) * 8, left = at.col / 8 * 8;
-            for (int col = left + threadIdx.x % 4 * 16; row < at.rows && col < min(left + 8 * WIDE, at.cols);
-                 col += 64)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(iso_row(&call.out[0], row) + col));
-        }
-    }
-
     template <bool EVEN> __device__ __forceinline__ void add_total(const iso_call &call, bool adds)
     {
 #pragma unroll

@@ -22,17 +22,25 @@ enum {
     STAGGERED_ROUNDS = 3
 };
 
-/* Named barriers. */
-enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS };
+/* Barriers of the threads that multiply. */
+enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS, SPARE_BARRIER };
 
-extern int iso_tune[4];
+__device__ inline void wait_at(int barrier)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(+PRODUCT_THREADS) : "memory");
+}
+
+__device__ inline void arrive_at(int barrier)
+{
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(+PRODUCT_THREADS) : "memory");
+}
+
 struct product_job {
     CUtensorMap a, b;
     CUtensorMap tail[3];
     iso_call call;
     int most_slices;
     int stagger; /* cycles between the starts of the first block and the last */
-    int tune;
 };
 
 template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pipeline {
@@ -92,9 +100,6 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         if (DW)
             find_slices(job.call, job.most_slices, shared.found);
         plan = best_schedule(tiles(), rows, cols, DW ? shared.found.count : 1, gridDim.x);
-        if (job.tune & 3)
-            plan = schedule_with(tiles().width >> (job.tune >> 2 & tiles().halves), job.tune & 3, rows, cols,
-                                 plan.slices, gridDim.x);
         if (threadIdx.x < STAGES) {
             shared.full[threadIdx.x].init(1);
             shared.empty[threadIdx.x].init(PRODUCT_WARPS * plan.pair);
@@ -114,7 +119,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
             if (warp >= 4)
-                pass_turn(1);
+                arrive_at(FIRST_TURN);
             for (queue.start(plan, rows); queue.has_work(plan); queue.advance(plan, rows))
                 make(queue.peek(0));
         }
@@ -255,16 +260,6 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         }
     }
 
-    static __device__ void wait_for_turn(int group)
-    {
-        asm volatile("bar.sync %0, %1;" ::"r"(FIRST_TURN + group), "n"(+PRODUCT_THREADS) : "memory");
-    }
-
-    static __device__ void pass_turn(int group)
-    {
-        asm volatile("bar.arrive %0, %1;" ::"r"(SECOND_TURN - group), "n"(+PRODUCT_THREADS) : "memory");
-    }
-
     __device__ void wait_until_full(uint32_t step) const
     {
         shared.full[step % STAGES].wait(step / STAGES & 1);
@@ -304,14 +299,14 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             const int a = a_part(wave), b = b_part(wave) * WAVE_BOXES;
             if (!wave || STACKED)
                 a_scales[0] = scales[a * BOX + at.row], a_scales[1] = scales[a * BOX + at.row + 8];
-            wait_for_turn(group);
+            wait_at(FIRST_TURN + group);
             start_products<A_DOWN, B_DOWN>(part[0], &first.a[a], &first.b[b], false);
             if (whole) {
                 if (!wave)
                     wait_until_full(turn + 1);
                 start_products<A_DOWN, B_DOWN>(part[0], &second.a[a], &second.b[b], true);
             }
-            pass_turn(group);
+            arrive_at(SECOND_TURN - group);
             if (!wave)
                 read_b_scales(0, EARLY_SCALES);
             wait_for_products<1>();
@@ -352,7 +347,6 @@ template <typename Pipeline> product_job job_for(launcher &on, const iso_call &c
                        operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
     job.call = call;
     job.most_slices = most_slices;
-    job.tune = iso_tune[0];
     return job;
 }
 
@@ -372,10 +366,7 @@ inline int product_blocks(const device &gpu)
 inline void launch_product(launcher &on, void (*kernel)(product_job), size_t shared_bytes,
                            const product_job &job)
 {
-    product_job j = job;
-    if (iso_tune[3])
-        j.stagger = iso_tune[3] * 1000 - 1000;
-    on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, j);
+    on.launch(kernel, product_blocks(on.gpu), PRODUCT_THREADS + LOADER_THREADS, shared_bytes, job);
 }
 
 #define ISO_PRODUCT_KERNEL \

@@ -100,11 +100,6 @@ struct work_queue {
                 (int)(packed % ISO_BLOCK / 2), (bool)(packed % 2)};
     }
 
-    __device__ bool is_first(const schedule &s) const
-    {
-        return number < in_pairs(s, gridDim.x);
-    }
-
   private:
     __device__ void refill(const schedule &s, int rows)
     {

@@ -3,7 +3,6 @@
 
 namespace iso
 {
-int iso_tune[4];
 namespace
 {
 
@@ -79,9 +78,7 @@ template <iso_op_kind KIND> void launch(launcher &on, const iso_call &call)
     const auto cost = [&](tiling tiles) {
         return best_schedule(tiles, size.rows, size.cols, 1, product_blocks(on.gpu)).cost;
     };
-    if (iso_tune[1]
-            ? iso_tune[1] == 2
-            : call.out[ISO_ROWS].type || cost(two_waves<KIND>::tiles()) <= cost(one_wave<KIND>::tiles()))
+    if (call.out[ISO_ROWS].type || cost(two_waves<KIND>::tiles()) <= cost(one_wave<KIND>::tiles()))
         launch_with<two_waves<KIND>, 2>(on, call);
     else
         launch_with<one_wave<KIND>, 4>(on, call);

@@ -1,0 +1,202 @@
+/* Hopper's dX, followed by the gradient of SwiGLU and its two packs while the results are in registers. */
+#include "backends/cuda/product/pipeline.cuh"
+#include "backends/cuda/tail.cuh"
+
+namespace iso
+{
+namespace
+{
+
+extern __shared__ __align__(1024) char shared[];
+
+enum { BOXES = 2, LAST_WARP = PRODUCT_WARPS - 1 };
+
+/* The maps of a job's tail. */
+enum { ROWS, COLUMNS, GATE_AND_UP };
+
+/* About as long as a tile takes. */
+enum { STAGGER = 24000 };
+
+/* One block of results becomes two of gradients, which is all that the registers hold. */
+using narrow = pipeline<ISO_OP_DX_SWIGLU_GRAD, 1, ISO_BLOCK, 4>;
+
+/* Of two neighbouring columns. */
+struct alignas(16) column_pair {
+    float inverse[2];
+    uint32_t noise[2];
+};
+
+/* Once a warp has read its rows of gate and up, their place serves the column packs. */
+union warp_memory {
+    warp_box gate_and_up[2][2];
+    struct {
+        float column_squares[2 * ISO_BLOCK];
+        column_pair columns[ISO_BLOCK]; /* only the last warp's */
+    };
+};
+
+struct block_memory {
+    warp_memory of_warp[PRODUCT_WARPS];
+    product_memory<narrow, BOXES> product;
+};
+
+/* `d` is the gradients of gate and up. On entry, the first holds that of their SwiGLU. */
+__device__ __forceinline__ void slopes(block_patch (&d)[2], warp_memory &mine, const float (&scales)[2][2])
+{
+#pragma unroll
+    for (int first = 0; first < ISO_BLOCK / 8; first += 2) {
+        uint32_t pairs[2][4];
+#pragma unroll
+        for (int part = 0; part < 2; part++)
+            load_matrices<false>(pairs[part], mine.gate_and_up[part][first / 8].matrix_row(first % 8 / 2));
+#pragma unroll
+        for (int n = 0; n < 8; n++) {
+            const auto value = [&](int part) {
+                __half2 pair;
+                memcpy(&pair, &pairs[part][n / 2], sizeof pair);
+                return (n % 2 ? __high2float(pair) : __low2float(pair)) * scales[part][n / 2 % 2];
+            };
+            float &d_gate = d[0][0][first + n / 4][n % 4], &d_up = d[1][0][first + n / 4][n % 4];
+            const float gate = value(0), dy = d_gate, s = sigmoid(gate);
+            d_gate = dy * value(1) * iso_silu_slope(gate, s);
+            d_up = dy * (gate * s);
+        }
+    }
+}
+
+/* Thread n gets the scale of column n of the tile's 256. */
+__device__ __forceinline__ float column_scale(const block_patch (&d)[2], warp_memory *of_warp, int warp)
+{
+#pragma unroll
+    for (int part = 0; part < 2; part++)
+        sum_warp_columns<2>(of_warp[warp].column_squares + part * ISO_BLOCK, ISO_COLUMN_FLOOR,
+                            [&](int h, int i, float chain) {
+                                const float x = d[part][0][i / 2][2 * h + i % 2];
+                                return fmaf(x, x, chain);
+                            });
+    wait_at(ALL_PRODUCT_THREADS);
+    const auto pair = [&](int first) {
+        return of_warp[first].column_squares[threadIdx.x] + of_warp[first + 1].column_squares[threadIdx.x];
+    };
+    return norm_scale((pair(0) + pair(2)) + (pair(4) + pair(6)));
+}
+
+/* All threads that multiply call this. */
+__device__ __forceinline__ void send_packs(const product_job &job, const block_patch (&d)[2], const work &w,
+                                           int warp, uint32_t key, warp_memory *of_warp, outbox<BOXES> &out)
+{
+    const iso_view &rows = job.call.out[ISO_ROWS], &columns = job.call.out[ISO_COLUMNS];
+    const int half = rows.cols / 2, top = w.top + warp * WARP_ROWS,
+              row = warp * WARP_ROWS + threadIdx.x % 32 / QUAD;
+    const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
+    const row_scale_pair of_rows[] = {d[0], d[1]};
+    const float scale = column_scale(d, of_warp, warp);
+    column_pair *pairs = of_warp[LAST_WARP].columns;
+    pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
+    pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
+    wait_at(ALL_PRODUCT_THREADS);
+
+    const uint32_t row_noise[] = {iso_row_noise(key, row), iso_row_noise(key, row + 8)};
+#pragma unroll
+    for (int n = 0; n < 4; n++) {
+        const int part = n / 2, first = n % 2 * 8;
+        integer_box by_row, by_column;
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            const column_pair pair = pairs[part * 64 + (first + j) * QUAD + quad_lane()];
+            const float(&v)[4] = d[part][0][first + j];
+            const auto rounded = [&](int i, float inverse) {
+                return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
+            };
+            by_row.set(j, [&](int i) { return rounded(i, of_rows[part].inverse[i / 2]); });
+            by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
+        }
+        const int left = w.left + part * half + 8 * first;
+        out.send([&] { by_row.write(out.boxes[0]), by_column.write(out.boxes[1]); },
+                 [&] {
+                     store_pack(job.tail[ROWS], top, left, &out.boxes[0]);
+                     store_pack(job.tail[COLUMNS], top, left, &out.boxes[1]);
+                 });
+    }
+    column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
+#pragma unroll
+    for (int part = 0; part < 2; part++)
+        of_rows[part].store(rows, top, w.left + part * half);
+    /* The last warp's next rows of gate and up will replace `pairs`. */
+    if (warp == LAST_WARP)
+        wait_at(SPARE_BARRIER);
+    else
+        arrive_at(SPARE_BARRIER);
+}
+
+ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
+{
+    auto &memory = *(block_memory *)shared;
+    const iso_call &call = job.call;
+    const iso_view &gate_and_up = call.in[2], &rows = call.out[ISO_ROWS];
+    const int half = gate_and_up.cols / 2;
+    narrow p(job, memory.product.stages, memory.product.state);
+    outbox<BOXES> out = memory.product.outbox_of(p);
+    warp_memory &mine = memory.of_warp[p.warp % PRODUCT_WARPS];
+    p.run([&](const work &w) {
+        const place at = p.place_of(w, 0);
+        float scales[2][2];
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            scales[n / 2][n % 2] =
+                row_scales(gate_and_up, (n / 2 * half + w.left) / ISO_BLOCK)[at.row + n % 2 * 8];
+        const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
+        block_patch d[2];
+        p.multiply(w, *(narrow::sums *)d, [&] {
+            if (w.wanted)
+                out.fetch(sizeof mine.gate_and_up, [&] {
+                    for (int part = 0; part < 2; part++)
+                        load_pack(mine.gate_and_up[part], job.tail[GATE_AND_UP], p.warp_top(w),
+                                  part * half + w.left, out.fetched);
+                });
+        });
+        if (!w.wanted)
+            return;
+        /* Memory is idle during the arithmetic that follows. */
+        if (const work next = p.queue.peek(1); next.wanted && elected())
+            for (int part = 0; part < 2; part++)
+                prefetch_pack(job.tail[GATE_AND_UP], p.warp_top(next), part * half + next.left);
+        out.wait_for_fetch();
+        slopes(d, mine, scales);
+        __syncwarp();
+#pragma unroll
+        for (int part = 0; part < 2; part++) {
+            clear_outside(d[part], at);
+            if (call.out[0].type)
+                store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
+        }
+        if (rows.type)
+            send_packs(job, d, w, p.warp, iso_site_key(tile_key, call.attrs.dither), memory.of_warp, out);
+    });
+    wait_for_stores();
+}
+
+void launch(launcher &on, const iso_call &call)
+{
+    product_job job = job_for<narrow>(on, call);
+    if (call.out[ISO_ROWS].type) {
+        job.tail[ROWS] = pack_map(on, call.out[ISO_ROWS], WARP_ROWS);
+        job.tail[COLUMNS] = pack_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
+    }
+    job.tail[GATE_AND_UP] = pack_map(on, call.in[2], WARP_ROWS, 2);
+    job.stagger = STAGGER;
+    launch_product(on, dx_swiglu_grad, sizeof(block_memory), job);
+}
+
+/* A gradient has both of its packs, dithered, or neither. */
+bool accepts(const device &gpu, const iso_call &call)
+{
+    const bool rows = call.out[ISO_ROWS].type, columns = call.out[ISO_COLUMNS].type;
+    return fits_pipeline(gpu, call, ISO_OP_DX_SWIGLU_GRAD) && !call.in[ISO_ADDEND].type && rows == columns &&
+           (!rows || call.attrs.dither);
+}
+
+const registration fused{{HOPPER, accepts, launch}};
+
+} // namespace
+} // namespace iso
