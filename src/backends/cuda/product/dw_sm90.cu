@@ -11,7 +11,7 @@ extern __shared__ __align__(1024) char shared[];
 using two_waves = pipeline<ISO_OP_PRODUCT_DW, 2, 128, 4>;
 using one_wave = pipeline<ISO_OP_PRODUCT_DW, 1, 192, 5>;
 
-/* Between groups, a tile's total is parked in the order of the threads' registers, which moves several times
+/* Between groups, a tile's total is parked in the order of the threads' registers, which moves
  * faster than the result's own: in what shared memory is left, and the rest in scratch. */
 enum { PARKED_NEAR = 5, MOST_PARKED = 32 };
 
@@ -121,7 +121,11 @@ bool accepts(const device &gpu, const iso_call &call)
 
 size_t scratch_bytes(const device &gpu, const iso_call &call)
 {
-    return parking_offset(call, choose(gpu, call).most_slices, product_blocks(gpu)) * sizeof(float);
+    /* Only slice 0 parks, and its tiles come first. */
+    const product_size size = size_of(call);
+    const int tiles = 2 * schedule_with(one_wave::tiles().width, 2, size.rows, size.cols, 1, 1).count();
+    return parking_offset(call, choose(gpu, call).most_slices, ISO_MIN(tiles, product_blocks(gpu))) *
+           sizeof(float);
 }
 
 const registration dw{{HOPPER, accepts, launch, scratch_bytes}};

@@ -1,3 +1,4 @@
+/* What follows a dW that was cut into slices. */
 #include "backends/cuda/product/groups.cuh"
 
 #include "backends/cuda/span.cuh"
@@ -7,7 +8,7 @@ namespace iso
 namespace
 {
 
-enum { THREADS = 256, USUAL_GROUP_ROWS = 2048 };
+enum { THREADS = 256, LONG_BIN_ROWS = 2048, USUAL_BATCH = 4 };
 
 template <int RUN>
 __global__ __launch_bounds__(THREADS) void add_slices_kernel(const __grid_constant__ iso_call call)
@@ -42,7 +43,8 @@ size_t slice_scratch_bytes(const iso_call &call, int most)
 
 int likely_groups(const iso_call &call)
 {
-    return ISO_MIN(ISO_CEIL_DIV(call.in[0].rows, USUAL_GROUP_ROWS), MOST_SLICES);
+    const int rows = call.in[0].rows, of_short_bins = ISO_MIN(ISO_CEIL_DIV(rows, ISO_BLOCK), USUAL_BATCH);
+    return ISO_MIN(ISO_MAX(rows / LONG_BIN_ROWS, of_short_bins), MOST_SLICES);
 }
 
 void add_slices(launcher &on, const iso_call &call, int most)
