@@ -52,7 +52,7 @@ class CheckFailed(Exception):
 def run(command: list[object], options: argparse.Namespace, **environment: str) -> str:
     """Returns standard output and then standard error."""
     finished = subprocess.run(
-        [str(word) for word in command],
+        ["nice", *map(str, command)],  # the peers' compilation takes longest
         env=os.environ | environment,
         capture_output=True,
         text=True,
