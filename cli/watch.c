@@ -53,9 +53,9 @@ static void on_start(void *context, const iso_run_plan *plan)
     watch->started_at = cli_now();
     catch_signals();
     cli_data_notes(plan->data, plan->seq_len);
-    cli_note("%.3gM parameters, on %s", (double)plan->parameters / 1e6, iso_runtime_describe(watch->runtime));
+    cli_note("%.2fM parameters, on %s", (double)plan->parameters / 1e6, iso_runtime_describe(watch->runtime));
     if (plan->adapter_parameters)
-        cli_note("training an adapter of %.3gM parameters", (double)plan->adapter_parameters / 1e6);
+        cli_note("training an adapter of %.2fM parameters", (double)plan->adapter_parameters / 1e6);
     cli_note("%" PRId64 " examples of up to %d tokens, and %" PRId64 " held out", plan->examples,
              plan->seq_len, plan->held_out);
     cli_note("%" PRId64 " steps of %d examples (%.3g epochs), at a peak rate of %g", plan->steps,
