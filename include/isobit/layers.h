@@ -50,6 +50,9 @@ ISO_API iso_var *iso_nn_sum(iso_net *net, iso_var *x, int dim);
 ISO_API iso_var *iso_nn_softmax(iso_net *net, iso_var *x, int dim);
 ISO_API iso_var *iso_nn_log_softmax(iso_net *net, iso_var *x, int dim);
 
+/* [batch, ..., rows, depth] times [batch, ..., depth, columns], in f32 whatever the net's arithmetic. */
+ISO_API iso_var *iso_nn_matmul(iso_net *net, iso_var *a, iso_var *b);
+
 /* ---- Layers with weights, which have no batch dimension. Any bias, and a norm's weight, may be NULL. ----
  */
 
@@ -86,6 +89,8 @@ ISO_API iso_var *iso_nn_conv(iso_net *net, const char *name, iso_var *x, int out
 ISO_API iso_var *iso_nn_rope(iso_net *net, iso_var *x, double theta);
 /* Scores are scaled by 1 / sqrt(head size). Keys and values may have fewer heads than queries. */
 ISO_API iso_var *iso_nn_causal_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values);
+/* Every query sees every key, and there may be more or fewer of them. It holds all the scores, in f32. */
+ISO_API iso_var *iso_nn_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values);
 
 /* ---- Losses give one value for each target; iso_net_backward takes their mean. ---- */
 

@@ -103,6 +103,7 @@ typedef enum {
     ISO_OP_EXPRESSION,     /* T  up to five operands, each whole or one row or column -> its values */
     ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
     ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
+    ISO_OP_MATMUL,         /*    two stacks of matrices -> the stack of their products */
 
     /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
     ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
@@ -126,6 +127,12 @@ typedef struct {
     int window; /* a query sees this many keys, its own included; 0 for all */
 } iso_heads;
 
+/* Of each result. `form` is the product whose operands lie the same way: a b^T, a b (dX) or a^T b (dW). */
+typedef struct {
+    iso_op_kind form;
+    int rows, cols, depth;
+} iso_matmul_shape;
+
 typedef struct {
     iso_heads heads;
     iso_map_function function;
@@ -135,8 +142,9 @@ typedef struct {
     int offset;
     bool inverse; /* RoPE turns the other way */
     bool decays;
-    bool largest;                     /* a remap or a reduction takes that instead of the sum */
-    int run, units;                   /* a remap's values in a unit, and units in an example of its input */
+    bool largest;   /* a remap or a reduction takes that instead of the sum */
+    int run, units; /* a remap's values in a unit, and units in an example of its input */
+    iso_matmul_shape matmul;
     const iso_expression *expression; /* in the host's memory */
 } iso_attrs;
 

@@ -262,6 +262,7 @@ static const char *const names[ISO_OP_COUNT] = {
     [ISO_OP_EXPRESSION] = "expression",
     [ISO_OP_REMAP] = "remap",
     [ISO_OP_REDUCE] = "reduce",
+    [ISO_OP_MATMUL] = "matmul",
     [ISO_OP_PRODUCT_SWIGLU] = "product_swiglu",
     [ISO_OP_DX_SWIGLU_GRAD] = "dx_swiglu_grad",
     [ISO_OP_ROPE_PACK_HEADS] = "rope_pack_heads",

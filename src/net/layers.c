@@ -1,9 +1,8 @@
-/* The layers with weights, those along one dimension, attention, and the losses on labels. */
+/* The layers with weights, those along one dimension, and the losses on labels. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "arith/control.h"
-#include "arith/wide.h"
 #include "base/error.h"
 #include "net/net.h"
 
@@ -26,6 +25,19 @@ iso_var *iso_nn_linear(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias)
         return NULL;
     return iso_net_append(net, "linear",
                           (iso_var){ISO_VAR_LINEAR, with_last(x->dims, outputs), {x, weight, bias}});
+}
+
+iso_var *iso_nn_matmul(iso_net *net, iso_var *a, iso_var *b)
+{
+    if (!iso_net_takes_batch(net, "matmul", a, 3) || !iso_net_takes(net, "matmul", b))
+        return NULL;
+    iso_dims expected = with_last(a->dims, iso_last_size(b));
+    expected.sizes[expected.rank - 2] = iso_last_size(a);
+    if (!iso_same_dims(b->dims, expected))
+        return iso_net_refuse(net, "matmul: the first input is %s, so the second must be %s, not %s",
+                              ISO_SPELL(a->dims), ISO_SPELL(expected), ISO_SPELL(b->dims));
+    return iso_net_append(net, "matmul",
+                          (iso_var){ISO_VAR_MATMUL, with_last(a->dims, iso_last_size(b)), {a, b}});
 }
 
 /* Both are uniform within 1 / sqrt(inputs). */
@@ -205,63 +217,6 @@ iso_var *iso_nn_group_norm(iso_net *net, iso_var *x, int groups, iso_var *weight
     if (bias)
         y = iso_nn_add(net, y, iso_nn_reshape(net, bias, ISO_DIMS(channels, 1)));
     return iso_nn_reshape(net, y, x->dims);
-}
-
-/* ---- Attention. ---- */
-
-static bool takes_heads(iso_net *net, const char *op, const iso_var *x)
-{
-    if (iso_net_takes(net, op, x) &&
-        (!iso_is_batched(x) || x->dims.rank != 4 || iso_last_size(x) % 2 || iso_last_size(x) > ISO_MAX_HEAD))
-        iso_net_refuse(net, "%s: input is %s, but must be [batch, tokens, heads, an even size up to %d]", op,
-                       ISO_SPELL(x->dims), ISO_MAX_HEAD);
-    return !net->status;
-}
-
-/* The same bits as a Llama's own rotation. */
-iso_var *iso_nn_rope(iso_net *net, iso_var *x, double theta)
-{
-    ISO_DEFAULT_FLOATS;
-    if (!takes_heads(net, "rope", x) || !(theta >= 1 && isfinite(theta)))
-        return iso_net_refuse(net, "rope: theta is %g, but must be at least 1", theta);
-    const int tokens = x->dims.sizes[1], size = iso_last_size(x), half = size / 2;
-    float *cosines = malloc(2 * sizeof *cosines * tokens * size);
-    if (!cosines)
-        return iso_net_fail(net, iso_no_memory());
-    float *sines = cosines + tokens * size;
-    for (int pair = 0; pair < half; pair++) {
-        const float frequency = (float)iso_wide_pow(theta, -(double)pair / half);
-        for (int position = 0, at = pair; position < tokens; position++, at += size) {
-            double sine, cosine;
-            iso_wide_sincos((float)position * frequency, &sine, &cosine);
-            cosines[at] = cosines[at + half] = (float)cosine;
-            sines[at] = -(sines[at + half] = (float)sine);
-        }
-    }
-    iso_var *turns[] = {iso_net_constant(net, ISO_DIMS(tokens, 1, size), cosines), NULL};
-    turns[1] = iso_net_constant(net, ISO_DIMS(tokens, 1, size), sines);
-    free(cosines);
-    int32_t *table = iso_net_table(net, "rope", x->dims, half, 1);
-    for (int unit = 0; table && unit < x->size / half; unit++)
-        table[unit] = unit ^ 1;
-    iso_var *partners = iso_net_remap(net, x, x->dims, table, half, 1, false);
-    return iso_net_formula(net, "rope", "fma(a, b, c * d)", NULL, x, turns[0], partners, turns[1]);
-}
-
-iso_var *iso_nn_causal_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values)
-{
-    if (!takes_heads(net, "attention", queries) || !takes_heads(net, "attention", keys) ||
-        !iso_net_takes_dims(net, "attention", "values", values, keys->dims))
-        return NULL;
-    const int *q = queries->dims.sizes, *k = keys->dims.sizes;
-    if (q[1] != k[1] || q[2] % k[2] || q[3] != k[3])
-        return iso_net_refuse(net,
-                              "attention: queries are %s and keys %s, but only the heads may differ, by a "
-                              "whole factor",
-                              ISO_SPELL(queries->dims), ISO_SPELL(keys->dims));
-    iso_var *qkv = iso_nn_concatenate(net, (iso_var *[]){queries, keys, values}, 3, 2);
-    return iso_net_append(net, "attention",
-                          (iso_var){ISO_VAR_ATTENTION, queries->dims, {qkv}, .heads = {q[2], k[2], q[3]}});
 }
 
 /* ---- Losses on labels. ---- */

@@ -134,6 +134,8 @@ static iso_tensor *lower_rows(lowering *l, iso_var *x)
     }
     if (x->kind == ISO_VAR_REDUCE)
         return iso_reduce_rows(l->g, rows, x->largest);
+    if (x->kind == ISO_VAR_MATMUL)
+        return iso_matmul(l->g, rows, folded(l, x->in[1], iso_last_size(x)), x->dims.sizes[x->dims.rank - 2]);
     iso_tensor *weight = folded(l, x->in[1], cols), *bias = folded(l, x->in[2], iso_last_size(x));
     return x->kind == ISO_VAR_LINEAR ? iso_linear(l->g, rows, weight, bias)
                                      : iso_rms_norm(l->g, rows, weight, x->epsilon);

@@ -31,9 +31,10 @@ void iso_net_close(iso_net *net)
     iso_net_forget_passes(net);
     for (size_t i = 0; i < net->vars.count; i++) {
         iso_var *x = net->vars.items[i];
-        iso_buffer *buffers[] = {&x->values, &x->gradient, &x->table.entries, &x->inverse.entries};
-        for (size_t b = 0; b < ISO_COUNT(buffers); b++)
-            iso_buffer_free(net->runtime, buffers[b]);
+        iso_buffer_free(net->runtime, &x->values);
+        iso_buffer_free(net->runtime, &x->gradient);
+        iso_buffer_free(net->runtime, &x->table.entries);
+        iso_buffer_free(net->runtime, &x->inverse.entries);
         free(x->name);
         free(x->expression);
         free(x->input_gradient);
@@ -108,14 +109,6 @@ iso_dims iso_var_dims(const iso_var *x)
 const char *iso_var_name(const iso_var *x)
 {
     return x && x->name ? x->name : "";
-}
-
-bool iso_net_takes(iso_net *net, const char *op, const iso_var *x)
-{
-    if (x && x->net == net)
-        return !net->status;
-    iso_net_refuse(net, "%s: an operand is %s", op, x ? "from another net" : "missing");
-    return false;
 }
 
 bool iso_net_takes_batch(iso_net *net, const char *op, const iso_var *x, int rank)

@@ -19,6 +19,7 @@ typedef enum {
     ISO_VAR_REMAP,
     ISO_VAR_REDUCE,
     ISO_VAR_LINEAR,
+    ISO_VAR_MATMUL,
     ISO_VAR_RMS_NORM,
     ISO_VAR_EMBEDDING,
     ISO_VAR_CROSS_ENTROPY,
@@ -104,7 +105,14 @@ __attribute__((format(printf, 2, 3))) iso_var *iso_net_refuse(iso_net *net, cons
 iso_var *iso_net_fail(iso_net *net, iso_status status);
 
 /* Whether building may go on with `x`. */
-bool iso_net_takes(iso_net *net, const char *op, const iso_var *x);
+static inline bool iso_net_takes(iso_net *net, const char *op, const iso_var *x)
+{
+    if (x && x->net == net)
+        return !net->status;
+    iso_net_refuse(net, "%s: an operand is %s", op, x ? "from another net" : "missing");
+    return false;
+}
+
 /* The same, where `x` must have a batch dimension and at least `rank` in all. */
 bool iso_net_takes_batch(iso_net *net, const char *op, const iso_var *x, int rank);
 /* The same, where `x` must have exactly these dimensions. */

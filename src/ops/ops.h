@@ -20,6 +20,8 @@ iso_tensor *iso_evaluate_text(iso_graph *g, const char *text, const float *numbe
 /* Fills `y` as remap.h describes. Row u of `inverse` lists the rows of `table` that hold u. */
 iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, int run,
                       bool largest, iso_tensor *y);
+/* Each `rows` rows of `a` times the next a->cols rows of `b`. */
+iso_tensor *iso_matmul(iso_graph *g, iso_tensor *a, iso_tensor *b, int rows);
 /* No gradient flows through the largest. */
 iso_tensor *iso_reduce_rows(iso_graph *g, iso_tensor *x, bool largest);
 

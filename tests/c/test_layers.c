@@ -26,7 +26,7 @@ static float *record(records *r, const char *role, const iso_var *x, int example
     *t = (iso_stored_tensor){r->names[r->count++], ISO_STORED_F32, dims.rank, .count = 1};
     for (int i = 0; i < dims.rank; i++)
         t->count *= t->shape[i] = dims.sizes[i] == ISO_BATCH ? examples : dims.sizes[i];
-    float *values = calloc(t->count, sizeof *values);
+    float *values = calloc(t->count + 1, sizeof *values);
     assert_non_null(values);
     t->data = values;
     return values;

@@ -32,9 +32,9 @@ def rope(x):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def attention(*operands):
+def attention(*operands, causal=False):
     heads_first = [x.transpose(1, 2) for x in operands]
-    return F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
 
 def on_labels(loss):
@@ -63,7 +63,9 @@ LAYERS = {
     "broadcast": lambda x, column, row, one, down, across: (one - 0.75 * (x * column + row)) * down + across,
     "shapes": shapes,
     "rope": rope,
+    "causal_attention": functools.partial(attention, causal=True),
     "attention": attention,
+    "matmul": torch.matmul,
     "mse": functools.partial(F.mse_loss, reduction="none"),
     "cross_entropy": on_labels(F.cross_entropy),
     "nll": on_labels(F.nll_loss),

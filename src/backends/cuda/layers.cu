@@ -1,6 +1,7 @@
-/* The ops that only users' networks need: expressions, remaps and reductions of rows. */
+/* The ops that only users' networks need: expressions, remaps, reductions of rows and stacked products. */
 #include "backends/cuda/kernel.cuh"
 #include "ops/expression.h"
+#include "ops/matmul.h"
 #include "ops/remap.h"
 
 namespace iso
@@ -35,6 +36,14 @@ __global__ void remap(const __grid_constant__ iso_call call)
         iso_remap_value(&call, unit / units, unit % units, thread_index() % call.attrs.run);
 }
 
+__global__ void matmul(const __grid_constant__ iso_call call)
+{
+    const iso_view &y = call.out[0];
+    const int row = thread_index() / y.cols, col = thread_index() % y.cols;
+    if (row < iso_live(&y))
+        iso_row(&y, row)[col] = iso_matmul_value(&call, row, col);
+}
+
 /* Half a warp takes a row, one chain to a lane. */
 __global__ void reduce(const __grid_constant__ iso_call call)
 {
@@ -64,9 +73,9 @@ void launch_expression(launcher &on, const iso_call &call)
               *call.attrs.expression);
 }
 
-void launch_remap(launcher &on, const iso_call &call)
+template <void (*KERNEL)(iso_call)> void launch_values(launcher &on, const iso_call &call)
 {
-    on.launch(remap, blocks_for((size_t)call.out[0].rows * call.out[0].cols), THREADS, 0, call);
+    on.launch(KERNEL, blocks_for((size_t)call.out[0].rows * call.out[0].cols), THREADS, 0, call);
 }
 
 void launch_reduce(launcher &on, const iso_call &call)
@@ -76,7 +85,8 @@ void launch_reduce(launcher &on, const iso_call &call)
 
 const registration kernels[] = {
     kernel{GENERAL, is_bare_expression, launch_expression},
-    kernel{GENERAL, is_kind<ISO_OP_REMAP>, launch_remap},
+    kernel{GENERAL, is_kind<ISO_OP_REMAP>, launch_values<remap>},
+    kernel{GENERAL, is_kind<ISO_OP_MATMUL>, launch_values<matmul>},
     kernel{GENERAL, is_kind<ISO_OP_REDUCE>, launch_reduce},
 };
 

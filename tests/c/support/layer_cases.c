@@ -180,11 +180,25 @@ static iso_var *rope(layer_trial *t)
     return iso_nn_rope(t->net, FLOATS(B, tokens, heads, 2 * few(t, 1)), 10000);
 }
 
-static iso_var *attention(layer_trial *t)
+static iso_var *causal_attention(layer_trial *t)
 {
     const int tokens = size(t, 2), head_size = trial_draw(t, 2) ? 64 : 2 * few(t, 1);
     iso_var *queries = FLOATS(B, tokens, 4, head_size), *keys = FLOATS(B, tokens, 2, head_size);
     return iso_nn_causal_attention(t->net, queries, keys, FLOATS(B, tokens, 2, head_size));
+}
+
+static iso_var *attention(layer_trial *t)
+{
+    const int tokens = size(t, 1), others = size(t, 2), head_size = 2 * few(t, 1);
+    iso_var *queries = FLOATS(B, tokens, 4, head_size), *keys = FLOATS(B, others, 2, head_size);
+    return iso_nn_attention(t->net, queries, keys, FLOATS(B, others, 2, head_size));
+}
+
+static iso_var *matmul(layer_trial *t)
+{
+    const int down = size(t, 1), depth = size(t, 1);
+    iso_var *a = FLOATS(B, 2, down, depth);
+    return iso_nn_matmul(t->net, a, FLOATS(B, 2, depth, size(t, 1)));
 }
 
 static iso_var *mse(layer_trial *t)
@@ -224,7 +238,9 @@ const layer_case layer_cases[] = {
     {"broadcast", broadcast},
     {"shapes", shapes},
     {"rope", rope},
+    {"causal_attention", causal_attention},
     {"attention", attention},
+    {"matmul", matmul},
     {"mse", mse},
     {"cross_entropy", cross_entropy},
     {"nll", nll},

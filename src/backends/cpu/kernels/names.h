@@ -36,6 +36,7 @@
 #define iso_map ISA(iso_map)
 #define iso_mix_operand ISA(iso_mix_operand)
 #define iso_multiply_narrow ISA(iso_multiply_narrow)
+#define iso_multiply_stacks ISA(iso_multiply_stacks)
 #define iso_multiply_words ISA(iso_multiply_words)
 #define iso_pack_columns ISA(iso_pack_columns)
 #define iso_pack_head_rows ISA(iso_pack_head_rows)

@@ -1,5 +1,6 @@
 /* The three products of a linear layer, a tile at a time, with what follows them. */
 #include "exact.h"
+#include "ops/matmul.h"
 
 /* Reads a block of an f32 operand whose summed index runs along its rows, or else down its columns. */
 static void read_block(const iso_view *view, bool along, int first, int count, int k, int depth,
@@ -121,4 +122,39 @@ void iso_product_dw(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
         iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
+}
+
+static int tiles_in(const iso_matmul_shape *s)
+{
+    return ISO_CEIL_DIV(s->rows, ISO_BLOCK) * ISO_CEIL_DIV(s->cols, ISO_BLOCK);
+}
+
+static iso_view matrix_of(const iso_call *call, int operand, int index, bool summed_along_rows)
+{
+    const iso_matmul_shape *s = &call->attrs.matmul;
+    const int breadth = operand ? s->cols : s->rows;
+    return (iso_view){iso_matmul_operand(call, operand, index), NULL, ISO_F32,
+                      summed_along_rows ? breadth : s->depth, summed_along_rows ? s->depth : breadth};
+}
+
+static void multiply_stack_tile(const void *context, int task, const iso_worker *worker)
+{
+    const iso_call *call = context;
+    const iso_matmul_shape *s = &call->attrs.matmul;
+    const int index = task / tiles_in(s), across = ISO_CEIL_DIV(s->cols, ISO_BLOCK);
+    area at = {task % tiles_in(s) / across * ISO_BLOCK, task % across * ISO_BLOCK};
+    at.rows = ISO_MIN(ISO_BLOCK, s->rows - at.row), at.cols = ISO_MIN(ISO_BLOCK, s->cols - at.col);
+    const iso_call product = {s->form, .in = {matrix_of(call, 0, index, s->form != ISO_OP_PRODUCT_DW),
+                                              matrix_of(call, 1, index, s->form == ISO_OP_PRODUCT)}};
+    iso_tile_values *tiles = worker->scratch;
+    join(&product, NULL, at, 0, ISO_CEIL_DIV(s->depth, ISO_BLOCK), true, tiles[0], tiles);
+    at.row += index * s->rows;
+    iso_write_area(&call->out[0], at, tiles[0]);
+}
+
+void iso_multiply_stacks(const iso_call *call, const iso_cpu *cpu)
+{
+    const iso_matmul_shape *s = &call->attrs.matmul;
+    iso_pool_run(cpu->pool, iso_matmul_count(call) * tiles_in(s),
+                 (size_t)iso_live(&call->out[0]) * s->cols * s->depth, multiply_stack_tile, call);
 }

@@ -36,5 +36,6 @@ const iso_kernel_table iso_kernels = {
             [ISO_OP_EXPRESSION] = {iso_evaluate_areas},
             [ISO_OP_REMAP] = {iso_remap_examples},
             [ISO_OP_REDUCE] = {iso_reduce},
+            [ISO_OP_MATMUL] = {iso_multiply_stacks},
         },
 };
