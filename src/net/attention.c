@@ -8,20 +8,25 @@
 
 static bool takes_heads(iso_net *net, const char *op, const iso_var *x)
 {
-    if (iso_net_takes(net, op, x) &&
-        (!iso_is_batched(x) || x->dims.rank != 4 || iso_last_size(x) % 2 || iso_last_size(x) > ISO_MAX_HEAD))
-        iso_net_refuse(net, "%s: input is %s, but must be [batch, tokens, heads, an even size up to %d]", op,
-                       ISO_SPELL(x->dims), ISO_MAX_HEAD);
-    return !net->status;
+    if (!iso_net_takes(net, op, x))
+        return false;
+    const int size = iso_last_size(x);
+    if (iso_is_batched(x) && x->dims.rank == 4 && size % 2 == 0 && size <= ISO_MAX_HEAD)
+        return true;
+    iso_net_refuse(net, "%s: input is %s, but must be [batch, tokens, heads, an even size up to %d]", op,
+                   ISO_SPELL(x->dims), ISO_MAX_HEAD);
+    return false;
 }
 
 /* The same bits as a Llama's own rotation. */
 iso_var *iso_nn_rope(iso_net *net, iso_var *x, double theta)
 {
     ISO_DEFAULT_FLOATS;
-    if (!takes_heads(net, "rope", x) || !(theta >= 1 && isfinite(theta)))
+    if (!takes_heads(net, "rope", x))
+        return NULL;
+    if (!(theta >= 1 && isfinite(theta)))
         return iso_net_refuse(net, "rope: theta is %g, but must be at least 1", theta);
-    const int tokens = x->dims.sizes[1], size = iso_last_size(x), half = size / 2;
+    const int tokens = x->dims.sizes[1], size = iso_last_size(x), half = ISO_MAX(1, size / 2);
     float *cosines = malloc(2 * sizeof *cosines * tokens * size);
     if (!cosines)
         return iso_net_fail(net, iso_no_memory());

@@ -110,6 +110,8 @@ def test_attention_and_ignored_labels_agree_with_pytorch():
     ours, theirs = twins(lambda nn: nn.Embedding(11, 64))
     ids, labels = np.arange(15).reshape(3, 5) % 11, np.array([[1, -100, 3, 4, 63]] * 3)
     x, y = (model(torch.tensor(ids)).view(3, 5, 2, 32).transpose(1, 2) for model in (ours, theirs))
+    x = F.scaled_dot_product_attention(F.matmul(F.matmul(x, x.transpose(2, 3)), x) * 0.01, x, x)
+    y = torch.nn.functional.scaled_dot_product_attention(y @ y.transpose(2, 3) @ y * 0.01, y, y)
     x = F.scaled_dot_product_attention(x * 0.3, x, x, is_causal=True)
     y = torch.nn.functional.scaled_dot_product_attention(y * 0.3, y, y, is_causal=True)
     x, y = (z.transpose(1, 2).flatten(2) for z in (x, y))

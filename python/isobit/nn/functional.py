@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from isobit.errors import UnsupportedError
 from isobit.nn._net import Variables
 from isobit.nn.tensor import Loss, Operand, Tensor, apply, lift
 from isobit.nn.tensor import formula as formula
@@ -133,9 +132,13 @@ def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool = False
 ) -> Tensor:
     """The same on PyTorch's [batch, heads, tokens, head size]."""
-    if not is_causal:
-        raise UnsupportedError("scaled_dot_product_attention: only is_causal=True is implemented")
-    return causal_attention(*(x.transpose(1, 2) for x in (query, key, value))).transpose(1, 2)
+    operands = (x.transpose(1, 2) for x in (query, key, value))
+    return apply("causal_attention" if is_causal else "attention", *operands).transpose(1, 2)
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """[batch, ..., rows, depth] times [batch, ..., depth, columns], in f32."""
+    return apply("matmul", lift(a), lift(b))
 
 
 def mse_loss(x: Tensor, target: Operand) -> Loss:
