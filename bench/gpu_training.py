@@ -54,8 +54,11 @@ def prepare(model: Path, batch_size: int, options: argparse.Namespace) -> Iterat
     work["device"] = options.device
     yield partial(time_isobit, work, random_ids(model, batch_size, options.seq_len), options)
     if options.peers:
-        command = [sys.executable, HERE / "torch_train.py", *probe.flags(work | {"bf16": True, "threads": 4})]
-        yield partial(time_peer, work, "transformers, eager", Worker(command))
-        compiled = Worker([*command, "--compile"])
+        # Weights in bf16 lose small updates, which isobit's do not, but they are PyTorch's fastest setting.
+        flags = probe.flags(work | {"bf16_weights": True, "threads": 4})
+        command = [sys.executable, HERE / "torch_train.py", *flags]
+        eager, compiled = Worker(command), Worker([*command, "--compile"])
         compiled.ask(1, options.timeout)
+        # The compiled one goes first, which frees its memory for the other.
         yield partial(time_peer, work, "transformers, compiled", compiled)
+        yield partial(time_peer, work, "transformers, eager", eager)

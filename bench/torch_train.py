@@ -18,7 +18,8 @@ import transformers
 
 def train(options: argparse.Namespace) -> Iterator[dict[str, float]]:
     factory = transformers.AutoModelForCausalLM
-    settings = {"dtype": torch.float32, "attn_implementation": "sdpa"}
+    dtype = torch.bfloat16 if options.bf16_weights else torch.float32
+    settings = {"dtype": dtype, "attn_implementation": "sdpa"}
     with torch.device(options.device):
         if options.init:
             model = factory.from_config(transformers.AutoConfig.from_pretrained(options.model), **settings)
@@ -53,6 +54,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--bf16", action="store_true", help="use bf16 autocast")
+    parser.add_argument("--bf16-weights", action="store_true", help="hold weights and moments in bf16")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, on the loss too")
     options = parser.parse_args()
 

@@ -257,7 +257,7 @@ try {
 void fill_interface(iso_backend &backend)
 {
     backend.pass_rows = 32768;
-    backend.head_rows = 4096;
+    backend.head_rows = 2048;
     backend.most_logits = 1 << 28;
     backend.remakes_weights = true;
     backend.view_bytes = view_bytes;
