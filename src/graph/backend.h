@@ -16,9 +16,9 @@ struct iso_backend {
     bool host_memory;   /* kernels can read any host pointer */
     bool adds_products; /* its products of packs take a twin */
     /* Sizes that suit the device. They change no bit. */
-    int pass_rows; /* tokens in one pass */
-    int head_rows; /* rows of logits held at once; a multiple of 128 */
-    size_t most_logits; /* if not 0, training halves head_rows until they hold no more */
+    int pass_rows;        /* tokens in one pass */
+    int head_rows;        /* rows of logits held at once; a multiple of 128 */
+    size_t most_logits;   /* if not 0, training halves head_rows until they hold no more */
     bool remakes_weights; /* the backward pass packs the layers' weights again instead of keeping them */
 
     /* These three see shapes alone: `data` and `axis` are NULL. */

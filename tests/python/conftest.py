@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -85,3 +86,9 @@ def train(isobit, make_model, tmp_path):
 def probe(isobit):
     """probe(requests, model=folder, ...) gives the answers of the isobit-probe beside the command."""
     return functools.partial(ask, isobit.path.parent)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, which the tests and their children inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
