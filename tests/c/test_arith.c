@@ -25,13 +25,13 @@ static void functions_are_accurate(void **state)
 {
     (void)state;
     for (uint32_t i = 0; i < 100000; i++) {
-        const float x = (float)(uniform(i) * 160 - 60), positive = (float)exp2(x);
+        const double x = (float)(uniform(i) * 160 - 60), positive = (float)exp2(x); /* both are floats */
         assert_true(fabs(iso_exp2(x) / exp2(x) - 1) < 2.5e-7);
         assert_true(fabs(iso_exp2_coarse(x) / exp2(x) - 1) < 1.1e-4);
-        assert_true(fabs(iso_log2(positive) - log2(positive)) < 1.5e-7 * (1 + fabsf(x)));
+        assert_true(fabs(iso_log2(positive) - log2(positive)) < 1.5e-7 * (1 + fabs(x)));
         assert_true(fabs(iso_sigmoid(x) - 1 / (1 + exp(-x))) < 2e-7);
         assert_true(fabs(iso_wide_exp(x) / exp(x) - 1) < 1e-15);
-        assert_true(fabs(iso_wide_log(positive) - log(positive)) < 5e-16 * (1 + fabsf(x)));
+        assert_true(fabs(iso_wide_log(positive) - log(positive)) < 5e-16 * (1 + fabs(x)));
         double sine, cosine;
         iso_wide_sincos(x * 1e4, &sine, &cosine);
         assert_true(fabs(sine - sin(x * 1e4)) < 1e-15 && fabs(cosine - cos(x * 1e4)) < 1e-15);
