@@ -67,6 +67,22 @@ static iso_tensor *normalize(iso_llama *llama, iso_tensor *x, const iso_paramete
                         (float)llama->model->config.norm_eps);
 }
 
+enum { WORTH_REMAKING = 1 << 23 }; /* values */
+
+/* A norm is cheap to compute again from the residual. On the CPU, whose products dwarf that cost, the
+ * backward pass does so instead of keeping large results. */
+static iso_tensor *layer_input(iso_llama *llama, iso_tensor *x, const iso_parameter *weight)
+{
+    iso_graph *g = &llama->plan.graph;
+    const bool remakes = g->remakes;
+    const size_t kept = (size_t)x->rows * x->cols * llama->model->config.layers;
+    g->remakes |= llama->model->runtime->backend->host_memory && kept >= WORTH_REMAKING;
+    iso_tensor *y = normalize(llama, x, weight);
+    iso_row_pack(g, y);
+    g->remakes = remakes;
+    return y;
+}
+
 iso_view iso_cache_shape(const iso_model *model, int pages)
 {
     const iso_model_config *c = &model->config;
@@ -93,7 +109,7 @@ static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
     const iso_model_config *c = &llama->model->config;
     const iso_layer *layer = &llama->model->layers[n];
     const iso_heads heads = {c->heads, c->kv_heads, c->head_size, c->window[n]};
-    iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv, NULL);
+    iso_tensor *qkv = project(llama, layer_input(llama, x, layer->attention_norm), layer->qkv, NULL);
     if (layer->head_norm)
         qkv = iso_head_norm(g, qkv, heads, values_of(llama, layer->head_norm), (float)c->norm_eps);
     qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
@@ -105,7 +121,7 @@ static iso_tensor *feed_forward(iso_llama *llama, int n, iso_tensor *x)
 {
     iso_graph *g = &llama->plan.graph;
     const iso_layer *layer = &llama->model->layers[n];
-    iso_tensor *gate_up = project(llama, normalize(llama, x, layer->ffn_norm), layer->gate_up, NULL);
+    iso_tensor *gate_up = project(llama, layer_input(llama, x, layer->ffn_norm), layer->gate_up, NULL);
     return project(llama, iso_swiglu(g, gate_up, llama->model->config.ffn_width), layer->down, x);
 }
 
