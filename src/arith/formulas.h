@@ -54,6 +54,7 @@ ISO_INLINE float iso_log_prob_value(float logit, iso_softmax softmax)
 typedef struct {
     float sharpness;
     uint32_t low, high;
+    int32_t given; /* the token, for a row that is only scored; -1 to draw one */
 } iso_sampling;
 
 /* Whole numbers, so that their running sum is the same in any order. */

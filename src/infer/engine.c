@@ -256,7 +256,7 @@ static iso_status next_token(iso_engine *e, const iso_request *request, const in
         const int n = ISO_MIN(end - position, s->llama.shape.rows);
         iso_llama_append(&s->llama, ids, n, position, 0);
         ids += n, position += n;
-        *(iso_sampling *)host(s, s->samplings) = (iso_sampling){sharpness, draw.word[0], draw.word[1]};
+        *(iso_sampling *)host(s, s->samplings) = (iso_sampling){sharpness, draw.word[0], draw.word[1], -1};
         ISO_TRY(run_stage(s, n - 1, position == end));
     } while (position < end);
     *token = *(const int32_t *)host(s, s->ids);

@@ -67,6 +67,8 @@ static iso_status log_prob_grad(const iso_call *call)
 /* The first token whose running weight passes the draw; or the first of the likeliest. Failing both, 0. */
 static int32_t sample_row(const float *logits, int count, iso_sampling sampling)
 {
+    if (sampling.given >= 0)
+        return sampling.given;
     const float most = largest(logits, count);
     uint64_t total = 0, running = 0;
     for (int id = 0; id < count; id++)

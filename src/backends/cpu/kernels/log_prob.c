@@ -152,10 +152,12 @@ static void sample_band(const iso_call *call, int first, int end, const iso_work
     const int count = call->in[0].cols;
     for (int row = first; row < end; row++) {
         const iso_sampling sampling = ((const iso_sampling *)call->in[1].data)[row];
+        int32_t *id = (int32_t *)call->out[0].data + row;
+        if ((*id = sampling.given) >= 0)
+            continue;
         const float *logits = iso_row(&call->in[0], row), most = largest(logits, count);
-        ((int32_t *)call->out[0].data)[row] = sampling.sharpness == 0
-                                                  ? first_likeliest(logits, count, most)
-                                                  : draw_token(logits, count, most, sampling);
+        *id = sampling.sharpness == 0 ? first_likeliest(logits, count, most)
+                                      : draw_token(logits, count, most, sampling);
     }
 }
 

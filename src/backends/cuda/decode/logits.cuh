@@ -71,7 +71,7 @@ struct logit_row {
 
     __device__ void weigh(iso_sampling sampling, int crew, int crews) const
     {
-        if (sampling.sharpness == 0)
+        if (sampling.sharpness == 0 || sampling.given >= 0)
             return;
         const float most = largest();
         visit(crew, crews, [&](const chain<CHAIN> &x, int block) {
@@ -87,6 +87,8 @@ struct logit_row {
     /* Follows the weighing. */
     __device__ int sample(iso_sampling sampling) const
     {
+        if (sampling.given >= 0)
+            return sampling.given;
         const float most = largest();
         if (sampling.sharpness == 0)
             return first_with(most);

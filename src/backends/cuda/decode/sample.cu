@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(CREW) sample(const __grid_constant__ iso_call 
     const logit_row row = {iso_row(&logits, index), logits.cols, summaries + first,
                            (uint64_t *)(summaries + all_blocks(logits)) + first};
     const iso_sampling sampling = ((const iso_sampling *)call.in[1].data)[index];
-    row.survey(0, 1);
+    if (sampling.given < 0)
+        row.survey(0, 1);
     sync_crew();
     row.weigh(sampling, 0, 1);
     sync_crew();
