@@ -49,6 +49,12 @@ ISO_INLINE float iso_half_integer(float rounded)
     return fabsf(rounded) > 2048 ? (rounded + 2 * ISO_ROUNDER) - 2 * ISO_ROUNDER : rounded;
 }
 
+/* The integer that a pack stores for `x` under `scale`, to nearest. */
+ISO_INLINE int16_t iso_packed(float x, float scale)
+{
+    return (int16_t)(scale != scale ? 0 : iso_half_integer(iso_round(x, 1 / scale)));
+}
+
 /* `key` is the site's key under the tile's; `row` counts within the tile. */
 ISO_INLINE uint32_t iso_row_noise(uint32_t key, int row)
 {

@@ -1,17 +1,5 @@
 #include "arith/sums.h"
 
-float iso_block_dot(const float *a, const float *b, int count, float start)
-{
-    float chain[16];
-    for (int i = 0; i < 16; i++)
-        chain[i] = start;
-    for (int i = 0; i < count; i++)
-        chain[i % 16] = fmaf(a[i], b ? b[i] : 1, chain[i % 16]);
-    for (int i = 0; i < 8; i++)
-        chain[i] += chain[i + 8];
-    return ((chain[0] + chain[1]) + (chain[2] + chain[3])) + ((chain[4] + chain[5]) + (chain[6] + chain[7]));
-}
-
 float iso_row_dot(const float *a, const float *b, size_t count, float start)
 {
     if (count <= ISO_BLOCK)
@@ -37,14 +25,6 @@ float iso_column_dot(const float *a, const float *b, float start)
         for (int n = 0; n < left; n++)
             chain[n] = chain[2 * n] + chain[2 * n + 1];
     return chain[0];
-}
-
-float iso_peak(const float *x, int count)
-{
-    float peak = 0;
-    for (int i = 0; i < count; i++)
-        peak = iso_max_abs(x[i], peak);
-    return peak;
 }
 
 /* The reference spends its time here, and baseline x86-64 has to call a function for each fma. */

@@ -87,7 +87,7 @@ typedef enum {
     ISO_OP_HEAD_NORM_GRAD, /* T  qkv, weight, inverse rms, dy -> dqkv, tile sums of each head's columns */
     ISO_OP_HEAD_SUMS,      /*    those tile sums, their axis -> tile sums of the weight's gradient */
     ISO_OP_ROPE,           /* T  qkv, positions, table -> qkv */
-    ISO_OP_PACK_HEADS,     /*    qkv -> head pack */
+    ISO_OP_PACK_HEADS,     /*    qkv, or q with k and v as in[3] and in[4] -> head pack */
     ISO_OP_CACHE_STORE,    /*    head pack, runs, page table -> those rows of the cache */
     ISO_OP_ATTENTION,      /*    head pack, runs, [page table, cache] -> o, log2 of the softmax sums */
     ISO_OP_ATTENTION_GRAD, /*    head pack, runs, o rows, log2 sums, do -> dqkv */
@@ -104,6 +104,15 @@ typedef enum {
     ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
     ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
     ISO_OP_MATMUL,         /*    two stacks of matrices -> the stack of their products */
+
+    /* Attention, layer by layer. ops/attention_stages.h has the layouts. */
+    ISO_OP_CELLS,           /*    x -> cells */
+    ISO_OP_SCORES,          /*    query cells, key cells -> dots or scores */
+    ISO_OP_PARTIAL_SOFTMAX, /*    dots, [factors] -> partials */
+    ISO_OP_MIX,             /*    partials, value cells -> o, notes */
+    ISO_OP_SOFTMAX_GRAD,    /*    dots, notes, cells of v, of o and of do -> ds, weights of do */
+    ISO_OP_MIX_GRAD,        /*    weights, cells -> dq, dk or dv */
+    ISO_OP_COPY_COLUMNS,    /*    q, k or v -> its columns of qkv; or the way back */
 
     /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
     ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
@@ -125,6 +134,9 @@ enum { ISO_SQUARES_CHUNK = ISO_BLOCK * ISO_BLOCK };
 typedef struct {
     int heads, kv_heads, head_size;
     int window; /* a query sees this many keys, its own included; 0 for all */
+    /* Both 0 if it is causal. Otherwise a document's first `queries` tokens each see its first `keys`, and
+     * the results of later tokens are zeros. There is no window and no cache then. */
+    int queries, keys;
 } iso_heads;
 
 /* Of each result. `form` is the product whose operands lie the same way: a b^T, a b (dX) or a^T b (dW). */
@@ -145,6 +157,9 @@ typedef struct {
     bool largest;   /* a remap or a reduction takes that instead of the sum */
     int run, units; /* a remap's values in a unit, and units in an example of its input */
     iso_matmul_shape matmul;
+    struct {
+        bool exact, of_values, by_keys;
+    } stage;                          /* of attention, layer by layer */
     const iso_expression *expression; /* in the host's memory */
 } iso_attrs;
 
@@ -197,6 +212,14 @@ ISO_INLINE bool iso_ends_group(const iso_axis *axis, int tile)
 ISO_INLINE int iso_first_key(const iso_heads *heads, int position)
 {
     return heads->window && position >= heads->window ? position - heads->window + 1 : 0;
+}
+
+/* One past the last, in a document of `length` tokens. */
+ISO_INLINE int iso_key_end(const iso_heads *heads, int length, int position)
+{
+    if (!heads->keys)
+        return position + 1;
+    return position >= heads->queries ? 0 : heads->keys < length ? heads->keys : length;
 }
 
 #endif

@@ -7,11 +7,6 @@ void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOC
         column[i] = row < iso_live(x) ? iso_value(x, row, col) : 0;
 }
 
-int16_t iso_packed(float x, float scale)
-{
-    return (int16_t)(isnan(scale) ? 0 : iso_half_integer(iso_round(x, 1 / scale)));
-}
-
 static int16_t packed_at(const iso_call *call, int row, int col, float scale)
 {
     const float x = iso_row(&call->in[0], row)[col];

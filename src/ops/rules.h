@@ -29,8 +29,6 @@ bool iso_check_heads(iso_graph *g, const char *op, const iso_tensor *qkv, iso_he
 
 /* One column of a tile, with zeros for rows that are not live. */
 void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOCK]);
-/* The integer that a pack stores for `x` under `scale`, to nearest. */
-int16_t iso_packed(float x, float scale);
 
 /* Walks a gradient's groups, as iso_axis describes. `add` continues every chain over one tile. */
 typedef void iso_tile_adder(const iso_call *call, int tile, float *chains, void *context);
