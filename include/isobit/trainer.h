@@ -3,13 +3,21 @@
 #define ISOBIT_TRAINER_H
 
 #include "isobit/model.h"
+#include "isobit/sampling.h"
 
 /* One document. Its first token is never a target. */
 typedef struct {
     const int32_t *ids;
     const uint8_t *targets; /* nonzero where a token carries loss; NULL for all */
     int length;
+    /* The loss is minus the sum of weight * log-probability. One for each target, in order;
+     * NULL gives each 1 / the step's targets. */
+    const float *weights;
 } iso_document;
+
+/* Fills the weights of `count` documents of a step, from number `first` on, given their targets'
+ * log-probabilities. Returning false ends the step with ISO_STOPPED, and nothing has changed. */
+typedef bool iso_weigh(void *context, int first, int count, const float *logprobs);
 
 typedef enum { ISO_MOMENTS_F32, ISO_MOMENTS_BF16_M, ISO_MOMENTS_BF16 } iso_moments;
 
@@ -22,21 +30,30 @@ typedef struct {
     double beta1, beta2, epsilon, weight_decay;
     double max_grad_norm; /* 0: no clipping */
     iso_moments moments;
+    iso_distribution distribution; /* that log-probabilities are taken under; zeros for the model's own */
+
+    /* For weights that depend on the step's own log-probabilities. It is called between the forward and the
+     * backward pass, once for each document, in order. */
+    iso_weigh *weigh;
+    void *weigh_context;
+    int weighed_together; /* a call's `first` and `count` are multiples of this; 0: 1 */
 
     /* These change no bit. */
     int micro_batch; /* bins in one pass, at most; 0: chosen for the device. Shrinks to fit memory. */
     bool recompute; /* keep only each layer's input for the backward pass; also chosen if nothing else fits */
     bool keep_gradients; /* for ISO_STATE_GRADIENTS */
+    bool entropy;        /* report it */
 } iso_trainer_options;
 
 typedef struct {
-    double loss;     /* mean over the step's targets */
+    double loss;     /* without weights, the mean over the step's targets */
     float grad_norm; /* before clipping */
     int64_t tokens, targets;
     /* One for each target, in order. Valid until the next step. */
     const float *logprobs;
     /* SHA-256 in hex of the log-probs and of the squared norms of all gradients, chunk by chunk. */
     char digest[65];
+    const float *entropies; /* like `logprobs`, in nats; NULL unless the options ask */
 } iso_step_result;
 
 typedef struct iso_trainer iso_trainer;

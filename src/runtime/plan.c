@@ -13,7 +13,7 @@ static bool runs_separately(const iso_plan *plan)
 
 static int program_count(const iso_plan *plan)
 {
-    return runs_separately(plan) ? (int)plan->steps.count : 2;
+    return runs_separately(plan) ? (int)plan->steps.count : ISO_PARTS;
 }
 
 iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime)
@@ -21,9 +21,14 @@ iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime)
     plan->runtime = runtime;
     ISO_TRY(plan->graph.status);
     ISO_TRY(iso_fuse(&plan->graph, runtime->backend, &plan->steps));
-    plan->part_starts[2] = (int)plan->steps.count;
-    for (size_t i = 0; i < plan->steps.count; i++)
-        plan->part_starts[1] += plan->steps.items[i].repeated;
+    plan->part_starts[ISO_PARTS] = (int)plan->steps.count;
+    for (int i = 0; i < (int)plan->steps.count; i++) {
+        const iso_step *step = &plan->steps.items[i];
+        if (plan->pause && step->node.out[0] == plan->pause)
+            plan->part_starts[ISO_REPEATED_PART] = plan->part_starts[ISO_LAST_PART] = i + 1;
+        if (step->repeated)
+            plan->part_starts[ISO_LAST_PART] = i + 1;
+    }
     return iso_lay_out(&plan->graph, &plan->steps, runtime->backend, &plan->layout);
 }
 

@@ -5,18 +5,20 @@
 #include "graph/arena.h"
 #include "runtime/runtime.h"
 
-/* The graph's repeated nodes, and the rest. A graph that repeats nothing has only a last part. */
-typedef enum { ISO_REPEATED_PART, ISO_LAST_PART } iso_part;
+/* The graph up to its pause, the rest of its repeated nodes, and what is left. A graph that neither pauses
+ * nor repeats has only a last part. */
+typedef enum { ISO_OPENING_PART, ISO_REPEATED_PART, ISO_LAST_PART, ISO_PARTS } iso_part;
 
 typedef struct {
-    iso_graph graph; /* the caller builds this first */
+    iso_graph graph;         /* the caller builds this first */
+    const iso_tensor *pause; /* NULL, or an output that the host reads before it writes the last inputs */
     iso_runtime *runtime;
     iso_steps steps;
     iso_layout layout;
     iso_buffer own_arena;
     char *arena, *mirror; /* the mirror is the host's copy of the inputs and outputs */
     iso_call *calls;
-    int part_starts[3];
+    int part_starts[ISO_PARTS + 1];
     iso_program **programs; /* one for each part, or for each call if they run separately */
 } iso_plan;
 

@@ -4,6 +4,27 @@
 
 #include "base/error.h"
 
+int iso_count_targets(const iso_document *document)
+{
+    int targets = 0;
+    for (int i = 0; i < document->length; i++)
+        targets += iso_is_target(document, i);
+    return targets;
+}
+
+double iso_weighted_loss(const iso_bins *b, const iso_document *documents, const float *log_probs)
+{
+    double plain = 0, weighted = 0;
+    for (const iso_document *d = documents; d < documents + b->bins.items[b->bin_count].first_document; d++)
+        for (int i = 0, targets = iso_count_targets(d); i < targets; i++, log_probs++) {
+            if (!d->weights)
+                plain -= *log_probs;
+            else if (d->weights[i] != 0) /* a token that is truncated away has no finite log-probability */
+                weighted -= (double)d->weights[i] * *log_probs;
+        }
+    return plain / (double)b->targets + weighted;
+}
+
 /* A document goes into the current bin if it fits there, and otherwise starts the next. */
 static iso_status cut_into_bins(iso_bins *b, const iso_document *documents, int count, int capacity)
 {
@@ -15,11 +36,11 @@ static iso_status cut_into_bins(iso_bins *b, const iso_document *documents, int 
              bin.first_document++) {
             const iso_document *document = &documents[bin.first_document];
             tokens += document->length;
-            for (int i = 0; i < document->length; i++)
-                targets += iso_is_target(document, i);
+            targets += iso_count_targets(document);
         }
         bin.first_tile[ISO_TOKEN_AXIS] += ISO_CEIL_DIV(tokens, ISO_BLOCK);
         bin.first_tile[ISO_TARGET_AXIS] += ISO_CEIL_DIV(targets, ISO_BLOCK);
+        bin.first_target += targets;
         b->tokens += tokens;
         b->targets += targets;
     }

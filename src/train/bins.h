@@ -13,6 +13,7 @@ typedef enum { ISO_TOKEN_AXIS, ISO_TARGET_AXIS } iso_axis_kind;
 typedef struct {
     int first_document, group;
     int first_tile[2]; /* on each axis */
+    int first_target;
 } iso_bin;
 
 typedef struct {
@@ -26,6 +27,11 @@ static inline bool iso_is_target(const iso_document *document, int position)
 {
     return position > 0 && (!document->targets || document->targets[position]);
 }
+
+int iso_count_targets(const iso_document *document);
+
+/* The step's loss, from all its targets' log-probabilities. */
+double iso_weighted_loss(const iso_bins *b, const iso_document *documents, const float *log_probs);
 
 iso_status iso_fill_bins(iso_bins *b, const iso_document *documents, int count,
                          const iso_trainer_options *options, int64_t step);

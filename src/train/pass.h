@@ -8,20 +8,28 @@
 /* The head sees the targets in chunks, so that all logits never exist at once. */
 typedef struct {
     iso_tensor *picks, *ids, *weights, *log_probs;
+    iso_tensor *entropies;       /* NULL unless they are asked for */
+    iso_tensor *early_log_probs; /* NULL, or the same log-probs from before the weights are known */
 } iso_chunk;
 
 typedef struct {
     iso_llama llama;
+    const iso_trainer_options *options;
     ISO_ARRAY(iso_chunk) chunks;
     int bins;
     bool whole_groups, chunks_hold_groups; /* no group is cut between passes; nor between chunks */
     ISO_ARRAY(int32_t) picks;              /* the present pass's target rows, with -1 for padding */
+    ISO_ARRAY(float) entropies;            /* of the step's targets */
+    ISO_ARRAY(float) early_log_probs;      /* the same, for options->weigh */
 } iso_pass;
 
 /* Builds the graph for options->micro_batch bins. Errors stick to the graph. */
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
                     const iso_buffer *rope, bool differentiated);
 void iso_pass_free(iso_pass *pass);
+
+/* The end of the pass that starts with bin `first`. */
+const iso_bin *iso_pass_end(const iso_pass *pass, const iso_bins *bins, const iso_bin *first);
 
 /* Runs `part` of the plan over all bins, pass by pass, and writes each target's log-probability. */
 iso_status iso_pass_run(iso_pass *pass, iso_part part, const iso_bins *bins, const iso_document *documents,

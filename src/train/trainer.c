@@ -6,7 +6,7 @@
 #include "graph/view.h"
 #include "models/rope.h"
 #include "ops/ops.h"
-#include "train/pass.h"
+#include "train/ahead.h"
 
 enum { DEFAULT_GROUPS = 8, MAX_STEP_TOKENS = 1 << 30, MAX_PASS_ROWS = 1 << 20 };
 
@@ -188,6 +188,7 @@ static iso_status prepare(iso_trainer *t)
     iso_model *model = t->model;
     ISO_TRY(check_options(&t->options));
     t->options.groups = t->options.groups ? t->options.groups : DEFAULT_GROUPS;
+    t->options.weighed_together = ISO_MAX(1, t->options.weighed_together);
     ISO_TRY(iso_model_thaw(model));
     for (int i = 0; i < model->parameter_count; i++)
         if (model->parameters[i].trained)
@@ -256,12 +257,16 @@ static iso_status run_documents(iso_trainer *t, iso_pass *pass, iso_part part, c
     if (!targets)
         return iso_fail(ISO_INVALID,
                         "no token of the batch carries loss, so there is nothing to learn from it");
+    if (pass->llama.plan.pause)
+        ISO_TRY(iso_score_ahead(t, pass, &t->bins, documents, step));
     ISO_TRY(iso_reserve(&t->digested, (size_t)targets + t->squares->cols));
     ISO_TRY(iso_pass_run(pass, part, &t->bins, documents, t->digested.items));
-    double sum = 0;
-    for (int64_t i = 0; i < targets; i++)
-        sum -= t->digested.items[i];
-    *result = (iso_step_result){sum / (double)targets, 0, t->bins.tokens, targets, t->digested.items};
+    *result = (iso_step_result){iso_weighted_loss(&t->bins, documents, t->digested.items),
+                                0,
+                                t->bins.tokens,
+                                targets,
+                                t->digested.items,
+                                .entropies = pass->entropies.items};
     return ISO_OK;
 }
 
