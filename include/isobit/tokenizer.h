@@ -66,8 +66,17 @@ ISO_API void iso_decoder_close(iso_decoder *decoder);
 /* Appends, like iso_decode, the whole characters that `id` completes, and holds back a partial one. */
 ISO_API iso_status iso_decoder_push(iso_decoder *decoder, int32_t id, iso_text *text);
 
-/* Appends U+FFFD for a character that was left unfinished. */
+/* Appends what is held back, with U+FFFD for a character that was left unfinished. */
 ISO_API iso_status iso_decoder_flush(iso_decoder *decoder, iso_text *text);
+
+enum { ISO_MAX_STOPS = 64, ISO_MAX_STOP_BYTES = 1024 };
+
+/* Ends the new text before the first stop string that it completes, or the longest of several that end
+ * together. Text that may begin one is held back. A skipped special token stops the text if it spells one. */
+ISO_API iso_status iso_decoder_add_stop(iso_decoder *decoder, const char *stop, size_t length);
+
+/* Whether a stop string was met. Later ids give no text. */
+ISO_API bool iso_decoder_stopped(const iso_decoder *decoder);
 
 /* One more than the largest id. A model may have more rows; their ids decode to nothing. */
 ISO_API int32_t iso_tokenizer_size(const iso_tokenizer *tokenizer);

@@ -128,6 +128,79 @@ static void streams_give_whole_characters_and_the_right_first_space(void **state
     iso_tokenizer_close(tokenizer);
 }
 
+/* Decodes each byte as a token, and appends a bar if a stop string was met. */
+static char *decode_until(const iso_tokenizer *tokenizer, const char *bytes, char stops[][8], int stop_count)
+{
+    iso_decoder *decoder;
+    iso_text text = {0};
+    expect_ok(iso_decoder_open(tokenizer, IDS(A), true, &decoder));
+    for (int i = 0; i < stop_count; i++)
+        expect_ok(iso_decoder_add_stop(decoder, stops[i], strlen(stops[i])));
+    for (; *bytes; bytes++)
+        expect_ok(iso_decoder_push(decoder, *bytes == '$' ? EOS : (uint8_t)*bytes, &text));
+    expect_ok(iso_decoder_flush(decoder, &text));
+    if (iso_decoder_stopped(decoder))
+        expect_ok(iso_extend(&text, "|", 2));
+    iso_decoder_close(decoder);
+    return text.items;
+}
+
+static void text_ends_before_a_stop_string(void **state)
+{
+    (void)state;
+    iso_tokenizer *tokenizer = open_like_llama2();
+    char stops[][8] = {"END", "€", "</s>", "ab"};
+    const char *const cases[][2] = {{"ok END!", "ok |"},   {"ok EN", "ok EN"},         {"5₭ 6€7", "5₭ 6|"},
+                                    {"ok EN$D", "ok EN|"}, {"E\xE2\x82", "E" UNKNOWN}, {"b", "b"}};
+    for (size_t i = 0; i < ISO_COUNT(cases); i++) {
+        char *text = decode_until(tokenizer, cases[i][0], stops, ISO_COUNT(stops));
+        assert_string_equal(text, cases[i][1]);
+        free(text);
+    }
+    iso_decoder *decoder;
+    expect_ok(iso_decoder_open(tokenizer, NULL, 0, true, &decoder));
+    expect_refusal(iso_decoder_add_stop(decoder, "", 0), "1 to 1024 bytes");
+    expect_refusal(iso_decoder_add_stop(decoder, "€", 2), "UTF-8");
+    for (int i = 0; i < ISO_MAX_STOPS; i++)
+        expect_ok(iso_decoder_add_stop(decoder, "a", 1));
+    expect_refusal(iso_decoder_add_stop(decoder, "a", 1), "at most 64");
+    iso_decoder_close(decoder);
+    iso_tokenizer_close(tokenizer);
+}
+
+static void random_letters(char *text, int length, unsigned *seed)
+{
+    for (int i = 0; i < length; i++)
+        text[i] = "xxy"[rand_r(seed) % 3];
+    text[length] = '\0';
+}
+
+static void stop_strings_agree_with_a_plain_search(void **state)
+{
+    (void)state;
+    iso_tokenizer *tokenizer = open_like_llama2();
+    for (unsigned trial = 0, seed = 1; trial < 5000; trial++) {
+        char stops[3][8], letters[24], expected[24];
+        random_letters(letters, 20, &seed);
+        size_t begin = 0, end = SIZE_MAX;
+        for (int i = 0; i < 3; i++) {
+            random_letters(stops[i], 2 + rand_r(&seed) % 6, &seed);
+            const char *match = strstr(letters, stops[i]);
+            const size_t at = match ? match - letters : 0, after = at + strlen(stops[i]);
+            if (match && (after < end || (after == end && at < begin))) {
+                begin = at;
+                end = after;
+            }
+        }
+        snprintf(expected, sizeof expected, end == SIZE_MAX ? "%.*s" : "%.*s|",
+                 end == SIZE_MAX ? 20 : (int)begin, letters);
+        char *text = decode_until(tokenizer, letters, stops, 3);
+        assert_string_equal(text, expected);
+        free(text);
+    }
+    iso_tokenizer_close(tokenizer);
+}
+
 static void any_ids_decode_to_text_that_encodes(void **state)
 {
     (void)state;
@@ -166,6 +239,8 @@ int main(void)
         scratch_test(offsets_point_into_the_callers_text),
         scratch_test(a_literal_span_hides_exactly_the_spellings_that_it_touches),
         scratch_test(streams_give_whole_characters_and_the_right_first_space),
+        scratch_test(text_ends_before_a_stop_string),
+        scratch_test(stop_strings_agree_with_a_plain_search),
         scratch_test(any_ids_decode_to_text_that_encodes),
         scratch_test(byte_level_tokens_decode_to_their_bytes),
     };

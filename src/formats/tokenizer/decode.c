@@ -2,6 +2,7 @@
 #include "formats/tokenizer/internal.h"
 
 #include "base/error.h"
+#include "formats/tokenizer/stops.h"
 #include "formats/tokenizer/unicode.h"
 
 struct iso_decoder {
@@ -10,6 +11,7 @@ struct iso_decoder {
     int spaces_to_drop;
     char held[4]; /* the start of a character */
     size_t held_count;
+    iso_stops stops;
 };
 
 static iso_status terminate(iso_text *text)
@@ -33,7 +35,7 @@ static bool can_complete(const iso_decoder *decoder)
 static iso_status replace_held(iso_decoder *decoder, iso_text *text)
 {
     decoder->held_count = 0;
-    return iso_extend(text, "\xEF\xBF\xBD", 3);
+    return iso_stops_pass(&decoder->stops, "\xEF\xBF\xBD", 3, text);
 }
 
 static iso_status push_byte(iso_decoder *decoder, char byte, iso_text *text)
@@ -47,7 +49,7 @@ static iso_status push_byte(iso_decoder *decoder, char byte, iso_text *text)
     if (count < iso_character_size(decoder->held[0]))
         return ISO_OK;
     decoder->held_count = 0;
-    return iso_extend(text, decoder->held, count);
+    return iso_stops_pass(&decoder->stops, decoder->held, count, text);
 }
 
 iso_status iso_decoder_push(iso_decoder *decoder, int32_t id, iso_text *text)
@@ -56,8 +58,13 @@ iso_status iso_decoder_push(iso_decoder *decoder, int32_t id, iso_text *text)
         return iso_fail(ISO_INVALID, "decode: %d is not a token id", id);
     size_t length;
     const char *bytes = iso_token_bytes(decoder->tokenizer, id, &length);
-    if (decoder->skip_special && iso_token_is_special(decoder->tokenizer, id))
+    if (decoder->skip_special && iso_token_is_special(decoder->tokenizer, id)) {
+        if (iso_stops_contain(&decoder->stops, bytes, length)) {
+            ISO_TRY(iso_decoder_flush(decoder, text));
+            decoder->stops.found = true;
+        }
         length = 0;
+    }
     for (size_t i = 0; i < length; i++) {
         if (decoder->spaces_to_drop && bytes[i] == ' ') {
             decoder->spaces_to_drop--;
@@ -73,7 +80,18 @@ iso_status iso_decoder_flush(iso_decoder *decoder, iso_text *text)
 {
     if (decoder->held_count)
         ISO_TRY(replace_held(decoder, text));
+    ISO_TRY(iso_stops_release(&decoder->stops, text));
     return terminate(text);
+}
+
+iso_status iso_decoder_add_stop(iso_decoder *decoder, const char *stop, size_t length)
+{
+    return iso_stops_add(&decoder->stops, stop, length);
+}
+
+bool iso_decoder_stopped(const iso_decoder *decoder)
+{
+    return decoder->stops.found;
 }
 
 static iso_status push_all(iso_decoder *decoder, const int32_t *ids, size_t count, iso_text *text)
@@ -108,5 +126,7 @@ iso_status iso_decoder_open(const iso_tokenizer *tokenizer, const int32_t *promp
 
 void iso_decoder_close(iso_decoder *decoder)
 {
+    if (decoder)
+        iso_stops_free(&decoder->stops);
     free(decoder);
 }
