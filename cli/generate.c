@@ -26,6 +26,7 @@ typedef struct {
     float *logprobs;
     int count;
     double started, first_token, last_token;
+    iso_finish finish;
     int failure; /* the exit code that stopped the callback */
 } generation;
 
@@ -65,10 +66,11 @@ static int add_token(generation *g, int32_t token, float logprob)
     return stream_text(g);
 }
 
-static bool on_token(void *context, int32_t token, float logprob)
+static bool on_token(void *context, const iso_event *event)
 {
     generation *g = context;
-    g->failure = add_token(g, token, logprob);
+    g->finish = event->finish;
+    g->failure = add_token(g, event->id, event->logprob);
     return !g->failure;
 }
 
@@ -114,11 +116,9 @@ static int generate(const settings *s, generation *g)
         .prompt = g->prompt.items,
         .prompt_length = (int)g->prompt.count,
         .max_tokens = s->max_tokens < room ? s->max_tokens : room,
-        .temperature = (float)s->temperature,
+        .distribution.temperature = (float)s->temperature,
         .seed = s->shared.seed,
         .ignore_end = s->ignore_end,
-        .on_token = on_token,
-        .context = g,
     };
     g->tokens = malloc(request.max_tokens * sizeof *g->tokens);
     g->logprobs = malloc(request.max_tokens * sizeof *g->logprobs);
@@ -127,16 +127,15 @@ static int generate(const settings *s, generation *g)
     if (inference->tokenizer)
         CLI_TRY(cli_check(
             iso_decoder_open(inference->tokenizer, g->prompt.items, g->prompt.count, true, &g->decoder)));
-    CLI_TRY(cli_check(
-        iso_engine_open(inference->model, request.prompt_length + request.max_tokens, &inference->engine)));
+    const iso_engine_options options = {request.prompt_length + request.max_tokens};
+    CLI_TRY(cli_check(iso_engine_open(inference->model, &options, &inference->engine)));
 
-    iso_finish finish;
     g->started = cli_now();
-    const iso_status status = iso_generate(inference->engine, &request, &finish);
+    const iso_status status = iso_generate(inference->engine, &request, 1, on_token, g);
     CLI_TRY(g->failure);
     CLI_TRY(cli_check(status));
-    CLI_TRY(print_result(g, finish));
-    if (finish == ISO_FINISH_LENGTH && room < s->max_tokens)
+    CLI_TRY(print_result(g, g->finish));
+    if (g->finish == ISO_FINISH_LENGTH && room < s->max_tokens)
         cli_note("stopped because the model's context of %d tokens is full", context);
     print_speed(g);
     return 0;

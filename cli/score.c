@@ -9,7 +9,7 @@
 #include "output.h"
 
 /* Short examples share the engine's passes, so it gets them in batches. The sizes change no bit. */
-enum { BATCH_EXAMPLES = 512, BATCH_TOKENS = 4096, LONGEST_BY_DEFAULT = 8192 };
+enum { SEQUENCES_AT_ONCE = 64, BATCH_EXAMPLES = 512, BATCH_TOKENS = 4096, LONGEST_BY_DEFAULT = 8192 };
 
 typedef struct {
     cli_shared shared;
@@ -97,7 +97,8 @@ static int score(const settings *s, scoring *run)
     if (!stats->targets && !s->json)
         return cli_error("%s: no token carries loss, so there is no mean; --json shows each row",
                          s->data.path);
-    CLI_TRY(cli_check(iso_engine_open(inference->model, stats->longest, &inference->engine)));
+    const iso_engine_options options = {stats->longest, SEQUENCES_AT_ONCE};
+    CLI_TRY(cli_check(iso_engine_open(inference->model, &options, &inference->engine)));
     if (!(run->logprobs = malloc(((size_t)BATCH_TOKENS + stats->longest) * sizeof *run->logprobs)))
         return cli_no_memory();
 

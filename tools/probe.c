@@ -6,7 +6,10 @@
  *   {"gradients": FILE}                        the last step's, as safetensors
  *   {"save": FOLDER}                           {"sha256"}
  *   {"logits": [ids], "out": FILE}             raw f32, [length][vocabulary]
- *   {"prompt": [ids], "max_tokens": N}         {"seconds"}
+ *   {"prompt": [ids], "max_tokens": N}         {"seconds", "decode_seconds", "decode_tokens", "passes"}
+ *   {"prompts": [[ids], ...], "max_tokens": N} the same, for streams that run at once
+ *
+ * Decoding is counted from the moment when every stream has its first token. No prefix is reused.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -22,6 +25,7 @@ typedef struct {
     iso_trainer *trainer;
     double learning_rate;
     int64_t steps;
+    int draft_tokens;
     int32_t *ids; /* [batch_size][seq_len] */
     iso_document *documents;
 } probe;
@@ -62,13 +66,14 @@ static int print_digest(iso_status status, const char *sha256)
     return cli_print_json(json_pack("{ss}", "sha256", sha256));
 }
 
-static int prepare_engine(probe *p, const json_t *ids)
+static int prepare_engine(probe *p)
 {
     cli_inference *inference = &p->inference;
-    CLI_TRY(read_document(p, ids, 0));
     if (inference->engine)
         return 0;
-    return cli_check(iso_engine_open(inference->model, p->options.seq_len, &inference->engine));
+    const iso_engine_options options = {p->options.seq_len, p->options.batch_size, .no_prefix_reuse = true,
+                                        .draft_tokens = p->draft_tokens};
+    return cli_check(iso_engine_open(inference->model, &options, &inference->engine));
 }
 
 static int write_floats(const char *path, const float *values, size_t count)
@@ -82,7 +87,8 @@ static int write_floats(const char *path, const float *values, size_t count)
 
 static int write_logits(probe *p, const json_t *ids, const char *path)
 {
-    CLI_TRY(prepare_engine(p, ids));
+    CLI_TRY(read_document(p, ids, 0));
+    CLI_TRY(prepare_engine(p));
     const size_t count = (size_t)p->documents->length * p->inference.info.vocabulary;
     float *logits = malloc(count * sizeof *logits);
     if (!logits)
@@ -94,25 +100,46 @@ static int write_logits(probe *p, const json_t *ids, const char *path)
     return code ? code : cli_print_json(json_object());
 }
 
-static bool keep_going(void *context, int32_t token, float logprob)
+typedef struct {
+    const iso_document *prompts;
+    int unstarted, tokens;
+    double since;
+} decoding;
+
+static bool count_token(void *context, const iso_event *event)
 {
-    (void)context, (void)token, (void)logprob;
+    decoding *d = context;
+    if (!d->unstarted)
+        d->tokens++;
+    else if (event->position == d->prompts[event->tag].length && !--d->unstarted)
+        d->since = cli_now();
     return true;
 }
 
-static int time_generation(probe *p, const json_t *ids, int max_tokens)
+/* Takes several prompts, or else one. */
+static int time_generation(probe *p, const json_t *prompts, const json_t *prompt, int max_tokens)
 {
-    CLI_TRY(prepare_engine(p, ids));
-    const iso_request request = {.prompt = p->ids,
-                                 .prompt_length = p->documents->length,
-                                 .max_tokens = max_tokens,
-                                 .ignore_end = true,
-                                 .on_token = keep_going};
-    iso_finish finish;
+    const int count = prompts ? (int)json_array_size(prompts) : 1;
+    for (int i = 0; i < count; i++)
+        CLI_TRY(read_document(p, prompts ? json_array_get(prompts, i) : prompt, i));
+    CLI_TRY(prepare_engine(p));
+    iso_request *requests = calloc(count + 1, sizeof *requests);
+    if (!requests)
+        return cli_no_memory();
+    for (int i = 0; i < count; i++)
+        requests[i] =
+            (iso_request){p->documents[i].ids, p->documents[i].length, max_tokens, .ignore_end = true};
+    iso_engine *engine = p->inference.engine;
+    const int64_t passes = iso_engine_describe(engine).passes;
     const double started = cli_now();
-    CLI_TRY(cli_check(iso_generate(p->inference.engine, &request, &finish)));
-    const double seconds = cli_now() - started;
-    return cli_print_json(json_pack("{sf}", "seconds", seconds));
+    decoding d = {p->documents, count, 0, started};
+    const iso_status status = iso_generate(engine, requests, count, count_token, &d);
+    const double ended = cli_now();
+    free(requests);
+    CLI_TRY(cli_check(status));
+    return cli_print_json(json_pack("{sf sf si sI}", "seconds", ended - started, "decode_seconds",
+                                    ended - d.since, "decode_tokens", d.tokens, "passes",
+                                    (json_int_t)(iso_engine_describe(engine).passes - passes)));
 }
 
 static int answer(probe *p, json_t *request)
@@ -132,7 +159,9 @@ static int answer(probe *p, json_t *request)
     if (json_unpack(request, "{so ss!}", "logits", &ids, "out", &path) == 0)
         return write_logits(p, ids, path);
     if (json_unpack(request, "{so si!}", "prompt", &ids, "max_tokens", &max_tokens) == 0)
-        return time_generation(p, ids, max_tokens);
+        return time_generation(p, NULL, ids, max_tokens);
+    if (json_unpack(request, "{so si!}", "prompts", &ids, "max_tokens", &max_tokens) == 0)
+        return time_generation(p, ids, NULL, max_tokens);
     return cli_error("not a request; tools/probe.c lists them");
 }
 
@@ -162,11 +191,12 @@ int main(int argc, const char **argv)
         CLI_MODEL_OPTION(&shared),
         CLI_ADAPTER_OPTION(&shared),
         {"seq-len", CLI_INT, &p.options.seq_len, "N", "the longest sequence", 1},
-        {"batch-size", CLI_INT, &p.options.batch_size, "N", "the most documents in a step", 1},
+        {"batch-size", CLI_INT, &p.options.batch_size, "N", "the most documents in a step, or streams", 1},
         {"lr", CLI_DOUBLE, &p.learning_rate, "RATE", "the constant learning rate (default 0)"},
         {"weight-decay", CLI_DOUBLE, &p.options.weight_decay, "RATE", "AdamW's decay (default 0)"},
         {"max-grad-norm", CLI_DOUBLE, &p.options.max_grad_norm, "NORM", "clip to this (default 0: never)"},
         {"keep-gradients", CLI_FLAG, &p.options.keep_gradients, NULL, "allow requests for gradients"},
+        {"draft-tokens", CLI_INT, &p.draft_tokens, "N", "guess this far ahead from the text (default 0)"},
         CLI_SEED_OPTIONS(&shared),
         CLI_MATH_OPTION(&shared),
         CLI_MACHINE_OPTIONS(&shared),

@@ -119,22 +119,25 @@ class Model(Closable):
             if piece and on_text:
                 on_text(piece)
 
-        def add_token(token: int, logprob: float) -> bool:
+        def add_token(event: Any) -> bool:
+            nonlocal stopped
+            token, stopped = event.id, event.finish == lib.ISO_FINISH_STOP
             tokens.append(token)
-            logprobs.append(logprob)
+            logprobs.append(event.logprob)
             if decoder and (ignore_eos or token not in self.end_tokens):
                 add_text(decoder.push(token))
             return True
 
-        relay, prompt_ids, finish = Relay(), ffi.new("int32_t[]", ids), ffi.new("iso_finish *")
-        callback = relay.wrap("iso_token_callback", add_token, on_error=False)
-        members = [prompt_ids, len(ids), limit, temperature, seed, ignore_eos, callback]
+        relay, prompt_ids, stopped = Relay(), ffi.new("int32_t[]", ids), False
+        callback = relay.wrap("iso_event_callback", add_token, on_error=False)
+        request = ffi.new("iso_request *", [prompt_ids, len(ids), limit, [temperature]])
+        request.seed, request.ignore_end = seed, ignore_eos
         with self._use_engine(len(ids) + limit) as engine:
-            relay.check(lib.iso_generate(engine, ffi.new("iso_request *", members), finish))
+            relay.check(lib.iso_generate(engine, request, 1, callback, ffi.NULL))
         if decoder and relay.error is None:
             with contextlib.suppress(Stopped):
                 add_text(decoder.flush())
-        stopped = finish[0] == lib.ISO_FINISH_STOP
+        stopped |= relay.error is not None
         return Generation("".join(pieces), ids, tokens, logprobs, "stop" if stopped else "length")
 
     def chat(
@@ -201,6 +204,7 @@ class Model(Closable):
                 engine.release()
             if not self._engine:
                 self._context = min(length + -length % _CONTEXT_STEP, self.max_positions)
-                pointer = create("iso_engine", lib.iso_engine_open, model, self._context)
+                options = ffi.new("iso_engine_options *", [self._context, 64])
+                pointer = create("iso_engine", lib.iso_engine_open, model, options)
                 self._engine = Handle("model", pointer, lib.iso_engine_close, self._model)
             yield self._engine.pointer

@@ -1,156 +1,89 @@
-#include "isobit/engine.h"
+/* Opening an engine, its queue of requests, and turning a pass's answers into events. */
+#include "infer/engine.h"
 
 #include <stdlib.h>
 
 #include "arith/control.h"
-#include "models/llama.h"
-#include "models/rope.h"
-#include "ops/ops.h"
 
-enum { MAX_CONTEXT = 1 << 24, MAX_ROWS = 2048, SHARED_SEQUENCES = 16 };
+enum { MAX_CONTEXT = 1 << 24, MAX_ROWS = 2048 };
 
-/* The plans, each made when it is first needed. The first two sample one token. */
-typedef enum { PREFILL, DECODE, SCORE, LOGITS, PURPOSES } purpose;
-
-typedef struct {
-    iso_llama llama;
-    iso_tensor *picks, *ids, *samplings, *logits, *log_probs;
-} stage;
-
-/* A ring of pages for each layer. A sequence takes consecutive ones, so the page table never changes. */
-typedef struct {
-    iso_buffer *layers;
-    int pages;
-} cache;
-
-struct iso_engine {
-    iso_model *model;
-    int context;
-    iso_buffer rope;
-    cache own, shared; /* for one sequence, and for the several that scoring takes at once */
-    stage stages[PURPOSES];
-};
-
-static int rows_for(const iso_engine *e, purpose p)
+static iso_status check_options(const iso_model *model, const iso_engine_options *o)
 {
-    const iso_backend *backend = e->model->runtime->backend;
-    if (p == DECODE)
-        return 1;
-    /* A CPU is as fast on a few hundred rows as on more, and those stay in its caches. */
-    const int rows =
-        ISO_MIN(MAX_ROWS, p == PREFILL && !backend->host_memory ? backend->pass_rows : backend->head_rows);
-    return p == SCORE ? rows : ISO_MIN(rows, ISO_ROUND_UP(e->context, ISO_BLOCK));
-}
-
-static void *host(const stage *s, const iso_tensor *t)
-{
-    return iso_plan_host(&s->llama.plan, t);
-}
-
-static size_t layer_bytes(const iso_model *model, const cache *c)
-{
-    const iso_view shape = iso_cache_shape(model, c->pages);
-    return model->runtime->backend->view_bytes(&shape);
-}
-
-static iso_status allocate_cache(iso_model *model, cache *c)
-{
-    if (!c->layers && !(c->layers = calloc(model->config.layers, sizeof *c->layers)))
-        return iso_no_memory();
-    for (int i = 0; i < model->config.layers; i++)
-        if (!c->layers[i].data)
-            ISO_TRY(iso_buffer_allocate(model->runtime, layer_bytes(model, c), &c->layers[i]));
-    return ISO_OK;
-}
-
-static void free_cache(iso_model *model, cache *c)
-{
-    for (int i = 0; c->layers && i < model->config.layers; i++)
-        iso_buffer_free(model->runtime, &c->layers[i]);
-    free(c->layers);
-}
-
-static iso_status plan_stage(iso_engine *e, purpose p)
-{
-    stage *s = &e->stages[p];
-    iso_graph *g = &s->llama.plan.graph;
-    const int rows = rows_for(e, p), picks = p <= DECODE ? 1 : rows;
-    cache *c = p == SCORE ? &e->shared : &e->own;
-    ISO_TRY(allocate_cache(e->model, c));
-    const iso_llama_shape shape = {rows,
-                                   p == SCORE ? SHARED_SEQUENCES : 1,
-                                   e->context,
-                                   &e->rope,
-                                   .caches = c->layers,
-                                   .cache_pages = c->pages,
-                                   .page_table_size = 2 * c->pages};
-    iso_tensor *hidden = iso_llama_body(&s->llama, e->model, shape), *axis = iso_axis_input(g, picks);
-    s->picks = iso_input(g, ISO_I32, axis, picks, 1);
-    s->logits = iso_llama_head(&s->llama, hidden, s->picks);
-    if (p <= DECODE) {
-        s->samplings = iso_input(g, ISO_I32, axis, picks, sizeof(iso_sampling) / sizeof(int32_t));
-        s->ids = iso_sample(g, s->logits, s->samplings);
-        s->ids->storage = ISO_OUTPUT;
-    } else {
-        s->ids = iso_input(g, ISO_I32, axis, picks, 1);
-    }
-    s->log_probs = iso_log_prob(g, s->logits, s->ids, NULL);
-    (p == LOGITS ? s->logits : s->log_probs)->storage = ISO_OUTPUT;
-    ISO_TRY(iso_plan_make(&s->llama.plan, e->model->runtime));
-    ISO_TRY(iso_plan_load(&s->llama.plan, NULL));
-    int32_t *table = host(s, s->llama.pages);
-    for (int i = 0; i < 2 * c->pages; i++)
-        table[i] = i % c->pages;
-    return ISO_OK;
-}
-
-static iso_status start_stage(iso_engine *e, purpose p, stage **started)
-{
-    stage *s = *started = &e->stages[p];
-    const iso_status status = s->llama.model ? ISO_OK : plan_stage(e, p);
-    if (status)
-        iso_llama_free(&s->llama);
-    else
-        iso_llama_start(&s->llama);
-    return status;
-}
-
-/* Runs the stage, with the head on `count` rows from `first`. */
-static iso_status run_stage(stage *s, int first, int count)
-{
-    int32_t *picks = host(s, s->picks);
-    for (int i = 0; i < count; i++)
-        picks[i] = first + i;
-    ((iso_axis *)host(s, s->picks->axis))->live = count;
-    return iso_plan_run(&s->llama.plan, ISO_LAST_PART);
-}
-
-static iso_status prepare(iso_engine *e)
-{
-    iso_model *model = e->model;
-    if (e->context < 1 || e->context > MAX_CONTEXT)
-        return iso_fail(ISO_INVALID, "the context is %d tokens, but must be from 1 to %d", e->context,
+    if (o->context < 1 || o->context > MAX_CONTEXT)
+        return iso_fail(ISO_INVALID, "the context is %d tokens, but must be from 1 to %d", o->context,
                         MAX_CONTEXT);
-    e->own.pages = ISO_CEIL_DIV(e->context, ISO_RUN);
-    /* Room for a sequence that spans passes, and for those that share its last one. */
-    e->shared.pages = e->own.pages + rows_for(e, SCORE) / ISO_RUN + SHARED_SEQUENCES;
-    ISO_TRY(iso_require_memory(model->runtime,
-                               iso_model_missing_bytes(model) +
-                                   layer_bytes(model, &e->shared) * model->config.layers,
-                               "try a shorter context or a smaller model"));
-    ISO_TRY(iso_model_load(model));
-    return iso_rope_table(model, e->context, &e->rope);
+    if (o->sequences < 0 || o->sequences > ISO_MAX_SEQUENCES)
+        return iso_fail(ISO_INVALID, "%d sequences cannot run at once; the most is %d", o->sequences,
+                        ISO_MAX_SEQUENCES);
+    if (o->cache_tokens && (o->cache_tokens < o->context || o->cache_tokens > MAX_CONTEXT))
+        return iso_fail(ISO_INVALID, "the cache must hold from the context's %d to %d tokens, not %lld",
+                        o->context, MAX_CONTEXT, (long long)o->cache_tokens);
+    if (o->draft_tokens < 0 || o->draft_tokens > ISO_MAX_DRAFT || (o->draft && !o->draft_tokens))
+        return iso_fail(ISO_INVALID, "the number of draft tokens is %d, but must be from %d to %d",
+                        o->draft_tokens, o->draft != NULL, ISO_MAX_DRAFT);
+    if (o->draft && o->draft->runtime != model->runtime)
+        return iso_fail(ISO_INVALID, "the draft model must be opened on the same runtime as the model");
+    if (o->draft && o->draft->config.vocab != model->config.vocab)
+        return iso_fail(ISO_UNSUPPORTED, "the draft model's vocabulary has %d entries, and the model's %d",
+                        o->draft->config.vocab, model->config.vocab);
+    return ISO_OK;
 }
 
-iso_status iso_engine_open(iso_model *model, int context, iso_engine **engine)
+static size_t missing_bytes(const iso_model *model, int pages)
+{
+    return model ? iso_model_missing_bytes(model) + iso_cache_bytes(model, pages) : 0;
+}
+
+/* By default, the cache leaves half of the memory that is free beside the weights. */
+static iso_status size_cache(const iso_model *model, const iso_engine_options *o, int *pages)
+{
+    iso_backend *backend = model->runtime->backend;
+    const int least = ISO_CEIL_DIV(o->context, ISO_RUN);
+    const size_t weights = missing_bytes(model, 1) + missing_bytes(o->draft, 1);
+    const size_t share = weights / 2 + backend->free_bytes(backend) / 2;
+    *pages = (int)ISO_CEIL_DIV(o->cache_tokens, ISO_RUN);
+    if (!*pages)
+        *pages = ISO_MIN((least + (o->sequences > 1)) * o->sequences, MAX_CONTEXT / ISO_RUN);
+    while (!o->cache_tokens && *pages > least &&
+           missing_bytes(model, *pages) + missing_bytes(o->draft, *pages) > share)
+        *pages = ISO_MAX(least, *pages * 7 / 8);
+    return iso_require_memory(model->runtime, missing_bytes(model, *pages) + missing_bytes(o->draft, *pages),
+                              "try a shorter context or a smaller model");
+}
+
+static iso_status prepare(iso_engine *e, iso_model *model)
+{
+    iso_engine_options *o = &e->options;
+    ISO_TRY(check_options(model, o));
+    /* A CPU is as fast on a few hundred rows as on more, and those stay in its caches. */
+    const int rows = ISO_MIN(MAX_ROWS, model->runtime->backend->head_rows);
+    o->sequences = ISO_MAX(1, ISO_MIN(o->sequences, rows / 2));
+    iso_capacity capacity = {o->context, o->sequences};
+    capacity.rows = (int)ISO_MIN(rows, ISO_ROUND_UP((int64_t)o->context * o->sequences, ISO_BLOCK));
+    ISO_TRY(size_cache(model, o, &capacity.pages));
+    /* Sequences that share a prefix each list its pages. */
+    capacity.table_size = 4 * capacity.pages;
+    e->members = calloc(o->sequences, sizeof(iso_sequence *));
+    e->pieces = calloc(o->sequences, 2 * sizeof *e->pieces);
+    if (!e->members || !e->pieces)
+        return iso_no_memory();
+    e->draft_pieces = e->pieces + o->sequences;
+    ISO_TRY(iso_reserve(&e->events, (size_t)capacity.rows + o->sequences));
+    ISO_TRY(iso_pages_open(&e->pages, capacity.pages));
+    ISO_TRY(iso_runner_open(&e->runner, model, capacity));
+    return o->draft ? iso_runner_open(&e->draft, o->draft, capacity) : ISO_OK;
+}
+
+iso_status iso_engine_open(iso_model *model, const iso_engine_options *options, iso_engine **engine)
 {
     ISO_DEFAULT_FLOATS;
     iso_engine *e = calloc(1, sizeof *e);
     if (!e)
         return iso_no_memory();
-    e->model = model;
-    e->context = context;
-    const iso_status status = prepare(e);
+    e->options = *options;
+    TAILQ_INIT(&e->running);
+    TAILQ_INIT(&e->waiting);
+    const iso_status status = prepare(e, model);
     if (status)
         iso_engine_close(e);
     *engine = status ? NULL : e;
@@ -161,138 +94,144 @@ void iso_engine_close(iso_engine *engine)
 {
     if (!engine)
         return;
-    for (int p = 0; p < PURPOSES; p++)
-        iso_llama_free(&engine->stages[p].llama);
-    free_cache(engine->model, &engine->own);
-    free_cache(engine->model, &engine->shared);
-    iso_buffer_free(engine->model->runtime, &engine->rope);
+    iso_drop_all(engine);
+    iso_runner_close(&engine->draft);
+    iso_runner_close(&engine->runner);
+    iso_pages_close(&engine->pages);
+    free(engine->members);
+    free(engine->pieces);
+    free(engine->events.items);
     free(engine);
 }
 
-static iso_status check_sequence(const iso_engine *e, const int32_t *ids, int length)
+iso_engine_stats iso_engine_describe(const iso_engine *engine)
 {
+    iso_engine_stats stats = engine->stats;
+    stats.cache_tokens = (int64_t)engine->pages.count * ISO_RUN;
+    stats.cache_tokens_in_use = stats.cache_tokens - (int64_t)engine->pages.idle_count * ISO_RUN;
+    return stats;
+}
+
+iso_status iso_engine_check(const iso_engine *engine, const iso_request *request)
+{
+    const iso_model *model = engine->runner.model;
+    const int length = request->prompt_length;
     if (length < 1)
         return iso_fail(ISO_INVALID, "the text has no tokens");
-    if (length > e->context)
-        return iso_fail(ISO_INVALID, "the text has %d tokens, but the context holds %d", length, e->context);
-    return iso_check_ids(e->model, ids, length);
+    if (length > engine->options.context)
+        return iso_fail(ISO_INVALID, "the text has %d tokens, but the context holds %d", length,
+                        engine->options.context);
+    if (request->max_tokens < 0)
+        return iso_fail(ISO_INVALID, "max_tokens is %d, but cannot be negative", request->max_tokens);
+    if (request->score_from < 0 || request->score_from > length)
+        return iso_fail(ISO_INVALID, "scoring cannot start at token %d of %d", request->score_from, length);
+    if (request->without_adapter)
+        ISO_TRY(iso_check_adapter_switch(model));
+    ISO_TRY(iso_check_sampling(request, model->config.vocab));
+    return iso_check_ids(model, request->prompt, length);
 }
 
-/* How far scoring has come. */
-typedef struct {
-    const iso_scored *sequence, *end;
-    int position, page;
-} cursor;
-
-static iso_status score_pass(iso_engine *e, cursor *at)
+iso_status iso_engine_submit(iso_engine *engine, const iso_request *request)
 {
-    stage *s;
-    ISO_TRY(start_stage(e, SCORE, &s));
-    struct {
-        float *to;
-        int row, count;
-    } pieces[SHARED_SEQUENCES];
-    int count = 0, rows = 0;
-    while (at->sequence < at->end && count < SHARED_SEQUENCES && rows < s->llama.shape.rows) {
-        const iso_scored *sequence = at->sequence;
-        const int n = ISO_MIN(sequence->length - 1 - at->position, s->llama.shape.rows - rows);
-        iso_llama_append(&s->llama, sequence->ids + at->position, n, at->position, at->page);
-        memcpy((int32_t *)host(s, s->ids) + rows, sequence->ids + at->position + 1, n * sizeof(int32_t));
-        if (n) {
-            pieces[count].to = sequence->logprobs + at->position;
-            pieces[count].row = rows;
-            pieces[count++].count = n;
+    ISO_TRY(iso_engine_check(engine, request));
+    const int length = request->prompt_length, biases = request->penalties.bias_count;
+    iso_sequence *s = malloc(sizeof *s + biases * sizeof *s->biases);
+    if (!s)
+        return iso_no_memory();
+    *s = (iso_sequence){*request, .pages.variant = request->without_adapter,
+                        .next = request->score_from ? request->score_from : length,
+                        .end = length + ISO_MIN(request->max_tokens, engine->options.context - length)};
+    for (int i = 0; i < biases; i++)
+        s->biases[i] = request->penalties.biases[i];
+    s->request.penalties.biases = s->biases;
+    TAILQ_INSERT_TAIL(&engine->waiting, s, in_queue);
+    engine->stats.waiting++;
+    const iso_status status = iso_extend(&s->ids, request->prompt, length);
+    if (status)
+        iso_drop_sequence(engine, &engine->waiting, s);
+    return status;
+}
+
+void iso_engine_cancel(iso_engine *engine, uint64_t tag)
+{
+    iso_queue *queues[] = {&engine->running, &engine->waiting};
+    for (size_t i = 0; i < ISO_COUNT(queues); i++)
+        for (iso_sequence *s = TAILQ_FIRST(queues[i]), *next; s; s = next) {
+            next = TAILQ_NEXT(s, in_queue);
+            if (s->request.tag == tag)
+                iso_drop_sequence(engine, queues[i], s);
         }
-        rows += n;
-        at->position += n;
-        if (at->position == sequence->length - 1)
-            *at = (cursor){sequence + 1, at->end, 0,
-                           (at->page + ISO_CEIL_DIV(at->position, ISO_RUN)) % e->shared.pages};
+}
+
+static iso_finish finish_of(const iso_model *model, const iso_sequence *s, const iso_event *event)
+{
+    if (!isfinite(event->logprob))
+        return ISO_FINISH_DIVERGED;
+    const bool may_end = event->position >= s->request.prompt_length && !s->request.ignore_end;
+    for (int i = 0; may_end && i < model->config.eos_count; i++)
+        if (model->config.eos[i] == event->id)
+            return ISO_FINISH_STOP;
+    return event->position + 1 == s->end ? ISO_FINISH_LENGTH : ISO_FINISH_NONE;
+}
+
+static iso_event *add_event(iso_engine *e, const iso_sequence *s)
+{
+    iso_event *event = &e->events.items[e->events.count++];
+    *event = (iso_event){s->request.tag, -1, s->next, .reused = s->reused};
+    return event;
+}
+
+/* Takes a sequence's answers, from number `first` on, until one differs from its guess. */
+static void take_answers(iso_engine *e, iso_sequence *s, const iso_piece *piece, int first)
+{
+    const int guessed_end = (int)s->ids.count + s->guesses;
+    iso_finish finish = ISO_FINISH_NONE;
+    if (s->next >= s->end)
+        finish = add_event(e, s)->finish = ISO_FINISH_LENGTH;
+    int hits = 0;
+    for (int i = 0; i < piece->asked && !finish; i++) {
+        iso_event *event = add_event(e, s);
+        iso_runner_answer(&e->runner, first + i, &s->request, event);
+        finish = event->finish = finish_of(e->runner.model, s, event);
+        if (s->next++ < s->request.prompt_length)
+            continue;
+        const bool hit = event->position < guessed_end && s->ids.items[event->position] == event->id;
+        s->ids.items[s->ids.count++] = event->id;
+        e->stats.new_tokens++;
+        if (!hit)
+            break;
+        hits++;
     }
-    ISO_TRY(run_stage(s, 0, rows));
-    for (int i = 0; i < count; i++)
-        memcpy(pieces[i].to, (const float *)host(s, s->log_probs) + pieces[i].row,
-               pieces[i].count * sizeof(float));
+    iso_grade_guesses(e, s, hits);
+    s->cached = ISO_MIN(piece->position + piece->count, (int)s->ids.count - 1);
+    iso_offer_prefix(e, s, s->cached);
+    if (finish)
+        iso_drop_sequence(e, &e->running, s);
+}
+
+static iso_status run_pass(iso_engine *e)
+{
+    iso_heed_updates(e);
+    ISO_TRY(iso_schedule(e));
+    if (e->options.draft)
+        ISO_TRY(iso_run_draft(e));
+    ISO_TRY(iso_runner_run(&e->runner, e->pieces, e->member_count, e->without_adapter));
+    for (int i = 0, first = 0; i < e->member_count; first += e->pieces[i++].asked)
+        take_answers(e, e->members[i], &e->pieces[i], first);
+    e->stats.passes += e->member_count > 0;
     return ISO_OK;
 }
 
-iso_status iso_score(iso_engine *engine, const iso_scored *sequences, int count)
+iso_status iso_engine_step(iso_engine *engine, const iso_event **events, int *count)
 {
     ISO_DEFAULT_FLOATS;
-    for (int i = 0; i < count; i++)
-        ISO_TRY(check_sequence(engine, sequences[i].ids, sequences[i].length));
-    for (cursor at = {sequences, sequences + count}; at.sequence < at.end;)
-        ISO_TRY(score_pass(engine, &at));
-    return ISO_OK;
-}
-
-iso_status iso_logits(iso_engine *engine, const int32_t *ids, int length, float *logits)
-{
-    ISO_DEFAULT_FLOATS;
-    const size_t vocabulary = engine->model->config.vocab;
-    ISO_TRY(check_sequence(engine, ids, length));
-    for (int position = 0, n; position < length; position += n) {
-        stage *s;
-        ISO_TRY(start_stage(engine, LOGITS, &s));
-        n = ISO_MIN(length - position, s->llama.shape.rows);
-        iso_llama_append(&s->llama, ids + position, n, position, 0);
-        ISO_TRY(run_stage(s, 0, n));
-        memcpy(logits + position * vocabulary, host(s, s->logits), n * vocabulary * sizeof *logits);
+    engine->events.count = 0;
+    const iso_status status = run_pass(engine);
+    if (status) {
+        iso_drop_all(engine);
+        iso_pages_forget(&engine->pages); /* some were offered, and never filled */
     }
-    return ISO_OK;
-}
-
-/* Takes in `count` tokens that follow `position` cached ones, and draws the next. */
-static iso_status next_token(iso_engine *e, const iso_request *request, const int32_t *ids, int count,
-                             int position, int32_t *token, float *log_prob)
-{
-    ISO_DEFAULT_FLOATS;
-    const int end = position + count;
-    const iso_draw draw = iso_random(request->seed, ISO_FOR_SAMPLE, 0, end);
-    const float sharpness = request->temperature > 0x1p-64f ? ISO_LOG2_E / request->temperature : 0;
-    stage *s;
-    do {
-        ISO_TRY(start_stage(e, end - position > 1 ? PREFILL : DECODE, &s));
-        const int n = ISO_MIN(end - position, s->llama.shape.rows);
-        iso_llama_append(&s->llama, ids, n, position, 0);
-        ids += n, position += n;
-        *(iso_sampling *)host(s, s->samplings) = (iso_sampling){sharpness, draw.word[0], draw.word[1], -1};
-        ISO_TRY(run_stage(s, n - 1, position == end));
-    } while (position < end);
-    *token = *(const int32_t *)host(s, s->ids);
-    *log_prob = *(const float *)host(s, s->log_probs);
-    if (!isfinite(*log_prob))
-        return iso_fail(ISO_DIVERGED,
-                        "the model's output at position %d is not finite; its weights may be damaged", end);
-    return ISO_OK;
-}
-
-static bool is_end(const iso_model *model, int32_t token)
-{
-    for (int i = 0; i < model->config.eos_count; i++)
-        if (model->config.eos[i] == token)
-            return true;
-    return false;
-}
-
-iso_status iso_generate(iso_engine *engine, const iso_request *request, iso_finish *finish)
-{
-    ISO_TRY(check_sequence(engine, request->prompt, request->prompt_length));
-    if (!(request->temperature >= 0) || isinf(request->temperature))
-        return iso_fail(ISO_INVALID, "the temperature must be a finite number of at least 0");
-    const int limit = ISO_MIN(request->max_tokens, engine->context - request->prompt_length);
-    int32_t token = 0;
-    *finish = ISO_FINISH_LENGTH;
-    for (int made = 0; made < limit && *finish == ISO_FINISH_LENGTH; made++) {
-        const int32_t last = token;
-        float log_prob;
-        ISO_TRY(
-            made
-                ? next_token(engine, request, &last, 1, request->prompt_length + made - 1, &token, &log_prob)
-                : next_token(engine, request, request->prompt, request->prompt_length, 0, &token, &log_prob));
-        if (!request->on_token(request->context, token, log_prob) ||
-            (!request->ignore_end && is_end(engine->model, token)))
-            *finish = ISO_FINISH_STOP;
-    }
-    return ISO_OK;
+    *events = engine->events.items;
+    *count = (int)engine->events.count;
+    return status;
 }

@@ -202,3 +202,16 @@ iso_status iso_check_trainable(const iso_model *model)
                                 module_of(&p->slices[0]).name, module_of(&p->slices[s]).name);
     return ISO_OK;
 }
+
+iso_status iso_check_adapter_switch(const iso_model *model)
+{
+    if (!model->adapter.rank)
+        return iso_fail(ISO_INVALID, "the model has no adapter to switch off");
+    for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
+        for (int s = 0; s < p->slice_count; s++)
+            if (p->slices[s].saved_whole)
+                return iso_fail(ISO_UNSUPPORTED,
+                                "modules_to_save: the adapter replaces %s, so it cannot be switched off",
+                                module_of(&p->slices[s]).name);
+    return ISO_OK;
+}

@@ -19,7 +19,7 @@ static iso_tensor *values_of(iso_llama *llama, const iso_parameter *p)
 
 static iso_tensor *weight_of(iso_llama *llama, const iso_parameter *p)
 {
-    if (!iso_holds_pack(llama->model, p))
+    if (!(llama->shape.caches ? iso_has_pack : iso_holds_pack)(llama->model, p))
         return values_of(llama, p);
     iso_tensor **t = &llama->packs[p - llama->model->parameters];
     if (!*t)
@@ -41,7 +41,7 @@ static iso_tensor *widen(iso_llama *llama, iso_tensor *narrow, const iso_paramet
 static iso_tensor *project(iso_llama *llama, iso_tensor *x, iso_projection p, iso_tensor *sum)
 {
     iso_graph *g = &llama->plan.graph;
-    if (p.weight->a) {
+    if (p.weight->a && !llama->shape.without_adapter) {
         iso_tensor *share = widen(llama, iso_linear(g, x, weight_of(llama, p.weight->a), NULL), p.weight);
         sum = sum ? iso_add(g, sum, share) : share;
     }
@@ -55,7 +55,7 @@ static iso_tensor *embed(iso_llama *llama)
     iso_graph *g = &llama->plan.graph;
     const iso_parameter *p = llama->model->embedding;
     iso_tensor *x = iso_embedding(g, values_of(llama, p), llama->ids, llama->id_index);
-    if (!p->a)
+    if (!p->a || llama->shape.without_adapter)
         return x;
     return iso_add(g, x,
                    widen(llama, iso_embedding(g, values_of(llama, p->a), llama->ids, llama->id_index), p));

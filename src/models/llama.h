@@ -10,8 +10,9 @@ typedef struct {
     int positions;       /* rows of the RoPE table */
     const iso_buffer *rope;
     bool differentiated, recompute;
-    const iso_buffer *caches; /* one for each layer, or NULL */
+    const iso_buffer *caches; /* one for each layer, after iso_model_prepare_inference; or NULL */
     int cache_pages, page_table_size;
+    bool without_adapter; /* see iso_check_adapter_switch */
 } iso_llama_shape;
 
 /* A plan under construction or in use, with the inputs that describe its tokens. */

@@ -8,14 +8,22 @@
 
 enum { PIECE = 1 << 18 }; /* values that pass through the host at a time */
 
+void iso_model_unload(iso_model *model)
+{
+    for (int i = 0; i < model->parameter_count; i++) {
+        iso_buffer_free(model->runtime, &model->parameters[i].values);
+        iso_buffer_free(model->runtime, &model->parameters[i].pack);
+    }
+    model->loaded = false;
+    model->packed_updates = 0;
+}
+
 iso_status iso_model_thaw(iso_model *model)
 {
     ISO_TRY(iso_check_trainable(model));
     for (iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++) {
         if (model->loaded && p->learns && !p->trained)
-            return iso_fail(
-                ISO_INVALID,
-                "this model's weights are loaded for inference; open the trainer before any engine");
+            iso_model_unload(model);
         p->trained = p->learns;
     }
     return ISO_OK;
@@ -33,9 +41,14 @@ static iso_type source_type(const iso_parameter *p)
                                                     : ISO_F32;
 }
 
+bool iso_has_pack(const iso_model *model, const iso_parameter *p)
+{
+    return p->roles & ISO_MULTIPLIED && model->options.math != ISO_MATH_F32;
+}
+
 bool iso_holds_pack(const iso_model *model, const iso_parameter *p)
 {
-    return !p->trained && p->roles & ISO_MULTIPLIED && model->options.math != ISO_MATH_F32;
+    return !p->trained && iso_has_pack(model, p);
 }
 
 static bool is_frozen_table(const iso_model *model, const iso_parameter *p)
@@ -112,27 +125,36 @@ static iso_status upload_values(const loader *l, const iso_parameter *p, iso_typ
     return ISO_OK;
 }
 
-static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
+static void add_packing(iso_plan *plan, iso_parameter *p, iso_type type, void *const *source)
 {
-    iso_plan plan = {0};
     iso_tensor *pack =
-        iso_weight_pack(&plan.graph, iso_external(&plan.graph, "", type, p->rows, p->cols, source));
+        iso_weight_pack(&plan->graph, iso_external(&plan->graph, "", type, p->rows, p->cols, source));
     pack->storage = ISO_EXTERNAL;
     pack->home = &p->pack.data;
-    iso_status status = iso_plan_make(&plan, model->runtime);
+}
+
+/* Frees the plan. */
+static iso_status run_once(iso_model *model, iso_plan *plan)
+{
+    iso_status status = iso_plan_make(plan, model->runtime);
     if (!status)
-        status = iso_plan_load(&plan, NULL);
+        status = iso_plan_load(plan, NULL);
     if (!status)
-        status = iso_plan_run(&plan, ISO_LAST_PART);
-    iso_plan_free(&plan);
+        status = iso_plan_run(plan, ISO_LAST_PART);
+    iso_plan_free(plan);
     return status;
+}
+
+static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
+{
+    iso_plan plan = {.graph.math = model->options.math};
+    add_packing(&plan, p, type, source);
+    return run_once(model, &plan);
 }
 
 static iso_status allocate_parameter(iso_model *model, iso_parameter *p)
 {
     const iso_type type = iso_values_type(model, p);
-    iso_buffer_free(model->runtime, &p->values);
-    iso_buffer_free(model->runtime, &p->pack);
     if (is_mapped(model, p))
         p->values.data = (void *)p->slices[0].stored->data;
     else if (type)
@@ -182,6 +204,28 @@ iso_status iso_model_load(iso_model *model)
     iso_buffer_free(model->runtime, &l.staging);
     release_file(model);
     free(l.piece);
+    if (status)
+        iso_model_unload(model);
     model->loaded = !status;
+    model->loads++;
     return status;
+}
+
+iso_status iso_model_prepare_inference(iso_model *model)
+{
+    ISO_TRY(iso_model_load(model));
+    if (model->packed_updates == model->updates + 1)
+        return ISO_OK;
+    iso_parameter *first = model->parameters, *end = first + model->parameter_count;
+    for (iso_parameter *p = first; p < end; p++)
+        if (iso_has_pack(model, p) && !p->pack.data)
+            ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack));
+    iso_plan plan = {.graph.math = model->options.math};
+    for (iso_parameter *p = first; p < end; p++)
+        if (p->trained && iso_has_pack(model, p))
+            add_packing(&plan, p, ISO_F32, &p->values.data);
+    if (plan.graph.status || plan.graph.nodes.count)
+        ISO_TRY(run_once(model, &plan));
+    model->packed_updates = model->updates + 1;
+    return ISO_OK;
 }

@@ -192,10 +192,7 @@ void iso_model_close(iso_model *model)
 {
     if (!model)
         return;
-    for (int i = 0; i < model->parameter_count; i++) {
-        iso_buffer_free(model->runtime, &model->parameters[i].values);
-        iso_buffer_free(model->runtime, &model->parameters[i].pack);
-    }
+    iso_model_unload(model);
     iso_safetensors_close(model->file);
     iso_safetensors_close(model->adapter_file);
     json_decref(model->adapter.json);

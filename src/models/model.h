@@ -62,6 +62,10 @@ struct iso_model {
     iso_parameter *embedding, *final_norm, *head;
     iso_layer *layers;
     bool loaded;
+    int64_t loads;   /* each gives the parameters new addresses */
+    int64_t updates; /* whoever changes a trained value raises this */
+    int64_t
+        packed_updates; /* 1 + the updates that the trained matrices' packs reflect; 0 if there are none */
 
     iso_adapter_config adapter; /* its rank is 0 if there is none */
     char *adapter_folder;       /* NULL, like the file, if the adapter is new */
@@ -93,16 +97,23 @@ iso_status iso_attach_adapter(iso_model *model);
 
 /* Fails if the adapter can be run but not trained. */
 iso_status iso_check_trainable(const iso_model *model);
-/* Marks what training changes. Fails if the weights are already loaded as frozen. */
+/* Fails unless leaving out the adapter's factors leaves the base model. */
+iso_status iso_check_adapter_switch(const iso_model *model);
+/* Marks what training changes. If that is loaded as frozen, the model must be loaded again. */
 iso_status iso_model_thaw(iso_model *model);
 
 /* The type of `values`; ISO_NONE if only the pack is held. */
 iso_type iso_values_type(const iso_model *model, const iso_parameter *p);
+/* Whether products take the parameter as a pack, and whether that pack is all they ever need. */
+bool iso_has_pack(const iso_model *model, const iso_parameter *p);
 bool iso_holds_pack(const iso_model *model, const iso_parameter *p);
 
 /* The device memory that iso_model_load has yet to take. */
 size_t iso_model_missing_bytes(const iso_model *model);
 iso_status iso_model_load(iso_model *model);
+void iso_model_unload(iso_model *model);
+/* Loads the model, and brings the packs of its trained matrices, which inference reads, up to date. */
+iso_status iso_model_prepare_inference(iso_model *model);
 
 /* Values `first` to `first + count` of a slice as the model was opened: from the file, or from the seed. */
 void iso_initial_values(const iso_model *model, const iso_parameter *p, int slice, size_t first, size_t count,

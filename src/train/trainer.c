@@ -277,6 +277,7 @@ iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents,
     iso_plan *plan = &trainer->training.llama.plan;
     if (step < 1 || !(learning_rate >= 0))
         return iso_fail(ISO_INVALID, "steps count from 1, and the learning rate cannot be negative");
+    trainer->model->updates++;
     *(iso_adamw *)iso_plan_host(plan, trainer->constants) =
         iso_adamw_constants(&trainer->options, step, learning_rate);
     ISO_TRY(run_documents(trainer, &trainer->training, repeats(trainer) ? ISO_REPEATED_PART : ISO_LAST_PART,
@@ -351,6 +352,7 @@ iso_status iso_trainer_load(iso_trainer *trainer, iso_state state, const char *p
 {
     iso_shadow *shadows;
     ISO_TRY(list_state(trainer, state, &shadows));
+    trainer->model->updates++;
     const iso_status status = iso_read_shadows(trainer->model, shadows, (int)trainer->trained.count, path);
     free(shadows);
     return status;

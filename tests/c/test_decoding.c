@@ -38,11 +38,11 @@ typedef struct {
     float logprobs[6 * NEW_TOKENS];
 } replies;
 
-static bool keep(void *context, int32_t token, float logprob)
+static bool keep(void *context, const iso_event *event)
 {
     replies *r = context;
-    r->tokens[r->count] = token;
-    r->logprobs[r->count++] = logprob;
+    r->tokens[r->count] = event->id;
+    r->logprobs[r->count++] = event->logprob;
     return true;
 }
 
@@ -58,16 +58,16 @@ static replies decode(const shape *s, iso_device device)
     iso_model *model;
     iso_engine *engine;
     expect_ok(iso_model_open(runtime, scratch_folder(), &(iso_model_options){.init = true}, &model));
-    expect_ok(iso_engine_open(model, s->longest_prompt + NEW_TOKENS, &engine));
+    expect_ok(iso_engine_open(model, &(iso_engine_options){s->longest_prompt + NEW_TOKENS}, &engine));
     int32_t *ids = test_malloc(s->longest_prompt * sizeof *ids);
     for (int i = 0; i < s->longest_prompt; i++)
         ids[i] = (int32_t)(iso_hash(i) % s->vocabulary);
     replies r = {0};
     const int lengths[] = {s->longest_prompt, 60, 1};
     for (int i = 0; i < 6; i++) {
-        const iso_request request = {ids, lengths[i / 2], NEW_TOKENS, i % 2 ? 1.5f : 0, i, true, keep, &r};
-        iso_finish finish;
-        expect_ok(iso_generate(engine, &request, &finish));
+        const iso_request request = {ids,       lengths[i / 2],    NEW_TOKENS, {i % 2 ? 1.5f : 0},
+                                     .seed = i, .ignore_end = true};
+        expect_ok(iso_generate(engine, &request, 1, keep, &r));
     }
     test_free(ids);
     iso_engine_close(engine);

@@ -212,9 +212,9 @@ static void run_graph(iso_runtime *runtime, iso_math math, const test_case *c)
 
 enum { MOST_DOCUMENTS = 8, MOST_TOKENS = 1024 };
 
-static bool take_token(void *context, int32_t token, float logprob)
+static bool take_token(void *context, const iso_event *event)
 {
-    (void)token, (void)logprob;
+    (void)event;
     return ++*(int *)context > 0;
 }
 
@@ -251,7 +251,7 @@ static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
         iso_trainer_close(trainer);
     } else {
         iso_engine *engine;
-        expect_ok(iso_engine_open(model, options.seq_len, &engine));
+        expect_ok(iso_engine_open(model, &(iso_engine_options){options.seq_len, MOST_DOCUMENTS}, &engine));
         expect_ok(iso_score(engine, scored, options.batch_size));
         int made = 0;
         const int prompts[] = {options.seq_len - 3, 62, 1, 5};
@@ -259,12 +259,9 @@ static void run_model(iso_runtime *runtime, iso_math math, const test_case *c)
             const iso_request request = {.prompt = ids[1],
                                          .prompt_length = prompts[i],
                                          .max_tokens = 4,
-                                         .temperature = i % 2 ? 0 : 0.8f,
-                                         .ignore_end = true,
-                                         .on_token = take_token,
-                                         .context = &made};
-            iso_finish finish;
-            expect_ok(iso_generate(engine, &request, &finish));
+                                         .distribution.temperature = i % 2 ? 0 : 0.8f,
+                                         .ignore_end = true};
+            expect_ok(iso_generate(engine, &request, 1, take_token, &made));
         }
         assert_int_equal(made, 15);
         iso_engine_close(engine);

@@ -1,0 +1,31 @@
+/* The end of an inference plan: from rows of logits to tokens, and to what a request asks about them. */
+#ifndef ISO_INFER_CHOOSER_H
+#define ISO_INFER_CHOOSER_H
+
+#include "isobit/engine.h"
+#include "runtime/plan.h"
+
+/* A plan of one level serves the requests of that level and below, with the same bits. */
+typedef enum { ISO_CHOOSE_PLAIN, ISO_CHOOSE_LEVELS } iso_chooser_level;
+
+typedef struct {
+    iso_plan *plan;
+    iso_tensor *samplings, *ids, *log_probs;
+} iso_chooser;
+
+iso_status iso_check_sampling(const iso_request *request, int vocabulary);
+iso_chooser_level iso_chooser_level_of(const iso_request *request);
+
+/* `context` is the longest sequence. */
+void iso_chooser_build(iso_chooser *chooser, iso_plan *plan, iso_tensor *logits, iso_chooser_level level,
+                       int context);
+
+/* Asks `row` for the token at `position`, which follows `ids`. Rows are asked in order, from 0. Inside the
+ * prompt that token is scored, and past it one is drawn. */
+void iso_chooser_ask(iso_chooser *chooser, int row, const iso_request *request, const int32_t *ids,
+                     int position);
+
+/* After the run: fills in the event's id, log-probabilities, entropy and alternatives. */
+void iso_chooser_answer(const iso_chooser *chooser, int row, const iso_request *request, iso_event *event);
+
+#endif
