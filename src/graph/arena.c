@@ -21,6 +21,14 @@ static void touch(region *regions, const iso_tensor *t, int step)
     }
 }
 
+static int end_of_stage(const iso_steps *steps, int stage)
+{
+    int step = (int)steps->count - 1;
+    while (step > 0 && steps->items[step].stage > stage)
+        step--;
+    return step;
+}
+
 static void find_lifetimes(const iso_graph *g, const iso_steps *steps, const iso_backend *backend,
                            region *regions)
 {
@@ -42,6 +50,10 @@ static void find_lifetimes(const iso_graph *g, const iso_steps *steps, const iso
         const iso_tensor *t = g->tensors.items[i];
         const iso_view shape = iso_shape(t);
         region *r = &regions[i];
+        if (t->held) {
+            touch(regions, t, end_of_stage(steps, t->held_from));
+            touch(regions, t, end_of_stage(steps, t->held_to));
+        }
         if (t->storage > ISO_KEPT || r->last < 0)
             continue;
         r->bytes = backend->view_bytes(&shape);

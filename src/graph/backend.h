@@ -9,6 +9,8 @@ enum { ISO_ALIGNMENT = 1024 }; /* of allocations, and of every view in a plan's 
 
 typedef struct iso_backend iso_backend;
 typedef struct iso_program iso_program;
+typedef struct iso_link iso_link;
+typedef struct iso_peers iso_peers;
 
 /* A back end's own state follows this struct. Every function has finished its work when it returns. */
 struct iso_backend {
@@ -42,6 +44,10 @@ struct iso_backend {
     iso_status (*run)(iso_backend *backend, iso_program *program, double *seconds);
     void (*destroy)(iso_backend *backend, iso_program *program);
     void (*close)(iso_backend *backend);
+
+    /* NULL, or the device's own way to reach other ranks' memory (ranks/link.h). All ranks call it together.
+     * It gives all of them a link, or all of them NULL and the reason. */
+    iso_status (*open_link)(iso_backend *backend, iso_peers *peers, iso_link **link, const char **reason);
 };
 
 #endif

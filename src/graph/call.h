@@ -100,6 +100,7 @@ typedef enum {
     ISO_OP_SQUARES,        /*    gradient -> a sum of squares for each chunk, from out[0][offset] on */
     ISO_OP_CLIP,           /*    chunk sums -> norm and factor */
     ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, v, in place */
+    ISO_OP_ADD_SHARDS,     /*    [other ranks' rows], own row, iso_shard_sum -> total, in place */
     ISO_OP_EXPRESSION,     /* T  up to five operands, each whole or one row or column -> its values */
     ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
     ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
@@ -132,6 +133,11 @@ enum { ISO_TWIN_ROWS = 3, ISO_TWIN_WEIGHT };
 enum { ISO_SQUARES_CHUNK = ISO_BLOCK * ISO_BLOCK };
 
 typedef struct {
+    int32_t count; /* of the shards to add, at least 1: those of the first ranks */
+    int32_t adds;  /* to the total as it is; otherwise to +0 */
+} iso_shard_sum;
+
+typedef struct {
     int heads, kv_heads, head_size;
     int window; /* a query sees this many keys, its own included; 0 for all */
     /* Both 0 if it is causal. Otherwise a document's first `queries` tokens each see its first `keys`, and
@@ -151,8 +157,8 @@ typedef struct {
     float scalar;    /* a norm's epsilon, a map's scalar, the clipping norm, or attention's score scale */
     uint32_t dither; /* the site whose noise dithers the tail's packs; 0 rounds to nearest */
     uint32_t site;   /* the site whose noise rounds bf16 moments */
-    int offset;
-    bool inverse; /* RoPE turns the other way */
+    int offset;      /* the first chunk sum, AdamW's first value in its parameter, or the own shard's rank */
+    bool inverse;    /* RoPE turns the other way */
     bool decays;
     bool largest;   /* a remap or a reduction takes that instead of the sum */
     int run, units; /* a remap's values in a unit, and units in an example of its input */
@@ -206,6 +212,13 @@ ISO_INLINE bool iso_ends_group(const iso_axis *axis, int tile)
 {
     return tile + 1 == iso_live_tiles(axis) ? !(axis->flags & ISO_SUSPENDS)
                                             : axis->tiles[tile].group != axis->tiles[tile + 1].group;
+}
+
+ISO_INLINE const float *iso_shard_of(const iso_call *call, int rank)
+{
+    const int own = call->attrs.offset;
+    return rank == own ? (const float *)call->in[1].data
+                       : (const float *)call->in[0].data + (size_t)(rank - (rank > own)) * call->in[0].cols;
 }
 
 /* The first position that the query at `position` sees. */

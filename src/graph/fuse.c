@@ -22,7 +22,8 @@ static usage *usage_of(const fuser *f, const iso_tensor *t)
 
 static bool is_read(const fuser *f, const iso_tensor *t)
 {
-    return t && (usage_of(f, t)->readers || (t->storage != ISO_TEMPORARY && t->storage != ISO_CARRIED));
+    return t &&
+           (usage_of(f, t)->readers || t->held || (t->storage != ISO_TEMPORARY && t->storage != ISO_CARRIED));
 }
 
 static void drop_unread_results(const fuser *f, iso_node *node)
@@ -215,8 +216,11 @@ iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *s
                 usage_of(&f, node->out[i])->writers++;
             }
     }
-    for (size_t n = 0; n < g->nodes.count; n++) {
+    for (size_t n = 0, stage = 0; n < g->nodes.count; n++) {
         iso_step *step = &steps->items[n];
+        while (stage < g->cuts.count && g->cuts.items[stage] <= n)
+            stage++;
+        step->stage = (int)stage;
         /* An unfused reference kernel always writes its result. */
         if (step->part_count > 1 && has_packs(step))
             drop_unread_results(&f, &step->node);
@@ -259,6 +263,7 @@ static const char *const names[ISO_OP_COUNT] = {
     [ISO_OP_SQUARES] = "squares",
     [ISO_OP_CLIP] = "clip",
     [ISO_OP_ADAMW] = "adamw",
+    [ISO_OP_ADD_SHARDS] = "add_shards",
     [ISO_OP_EXPRESSION] = "expression",
     [ISO_OP_REMAP] = "remap",
     [ISO_OP_REDUCE] = "reduce",

@@ -13,6 +13,7 @@ typedef struct {
     const iso_node *parts[ISO_MAX_PARTS]; /* the graph's nodes that define its bits, in order */
     int part_count;
     bool repeated;
+    int stage;
 } iso_step;
 
 typedef ISO_ARRAY(iso_step) iso_steps;

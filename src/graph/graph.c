@@ -18,6 +18,7 @@ void iso_graph_free(iso_graph *g)
     free(g->tensors.items);
     free(g->nodes.items);
     free(g->uses.items);
+    free(g->cuts.items);
     *g = (iso_graph){0};
 }
 

@@ -36,6 +36,10 @@ struct iso_tensor {
     iso_tensor *grad;
     bool remade;       /* the backward pass computes it again instead of keeping it */
     iso_tensor *again; /* that second copy */
+
+    /* The host sends or receives it from the end of one of the graph's stages to the end of another. */
+    bool held;
+    int held_from, held_to;
 };
 
 typedef struct {
@@ -74,6 +78,7 @@ struct iso_graph {
     bool cuts_groups; /* a group may be suspended, so new uses need a chain */
     /* The nodes before this one may run several times, once for each micro-batch. 0 if nothing repeats. */
     size_t repeated;
+    ISO_ARRAY(size_t) cuts; /* in rising order, the first nodes of the stages after the first */
     iso_tensor dummy;
 };
 

@@ -52,3 +52,21 @@ void iso_flow_tiles(iso_graph *g, iso_tensor *sums, iso_tensor *axis, iso_tensor
 {
     iso_append_use(g, (iso_node){&join_tiles_op, .in = {sums, axis}}, parameter, site);
 }
+
+static iso_status add_shards(const iso_call *call)
+{
+    const iso_shard_sum *sum = call->in[2].data;
+    float *total = call->out[0].data;
+    for (int rank = 0; rank < sum->count; rank++)
+        for (size_t i = 0; i < (size_t)call->out[0].rows * call->out[0].cols; i++)
+            total[i] = (rank || sum->adds ? total[i] : 0) + iso_shard_of(call, rank)[i];
+    return ISO_OK;
+}
+
+static const iso_op add_shards_op = {ISO_OP_ADD_SHARDS, false, add_shards};
+
+void iso_add_shards(iso_graph *g, iso_tensor *others, iso_tensor *own, int rank, iso_tensor *sum,
+                    iso_tensor *total)
+{
+    iso_append(g, (iso_node){&add_shards_op, {.offset = rank}, .in = {others, own, sum}, .out = {total}});
+}

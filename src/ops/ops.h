@@ -59,8 +59,15 @@ void iso_backward(iso_graph *g, size_t first);
 /* The sum of the gradients of a parameter's uses, in the model's order; NULL if it has none. */
 iso_tensor *iso_parameter_gradient(iso_graph *g, const iso_tensor *parameter);
 
+/* Adds ranks' shards of a gradient to `total`, in order of rank, as the iso_shard_sum in `sum` says. `own` is
+ * that of `rank`, and each row of `others`, which may be NULL, is that of another. */
+void iso_add_shards(iso_graph *g, iso_tensor *others, iso_tensor *own, int rank, iso_tensor *sum,
+                    iso_tensor *total);
+
 /* The sums of squares of all `gradients`, chunk by chunk. */
 iso_tensor *iso_squares(iso_graph *g, iso_tensor *const *gradients, int count);
+/* Those of one gradient, as `sums` from number `first` on. */
+void iso_squares_into(iso_graph *g, iso_tensor *gradient, iso_tensor *sums, int first);
 /* Two values: the global norm, and the factor that brings it to `limit` (0 for none), NaN if it is not
  * finite. */
 iso_tensor *iso_clip(iso_graph *g, iso_tensor *sums, float limit);
@@ -69,6 +76,7 @@ typedef struct {
     iso_tensor *weight, *gradient, *m, *v; /* the moments are f32 or bf16 */
     uint32_t site;
     bool decays;
+    size_t first; /* the place of their first value in the parameter, if they are a shard of it */
 } iso_updated;
 
 /* The constants of update `step`, counted from 1. */

@@ -45,7 +45,7 @@ static iso_status adamw(const iso_call *call)
     const float *gradient = call->in[0].data, factor = ((const float *)call->in[1].data)[1];
     const iso_adamw *constants = call->in[2].data;
     const float decay = call->attrs.decays ? constants->decay : 1;
-    const uint32_t key = iso_site_key(constants->key, call->attrs.site);
+    const uint32_t key = iso_site_key(constants->key, call->attrs.site) + call->attrs.offset;
     float *weight = call->out[0].data;
     for (size_t i = 0; !isnan(factor) && i < values_in(call->in[0].rows, call->in[0].cols); i++) {
         float m = moment(&call->out[1], i), v = moment(&call->out[2], i);
@@ -66,6 +66,11 @@ static int chunks_of(const iso_tensor *t)
     return (int)ISO_CEIL_DIV(values_in(t->rows, t->cols), ISO_SQUARES_CHUNK);
 }
 
+void iso_squares_into(iso_graph *g, iso_tensor *gradient, iso_tensor *sums, int first)
+{
+    iso_append(g, (iso_node){&squares_op, {.offset = first}, .in = {gradient}, .out = {sums}});
+}
+
 iso_tensor *iso_squares(iso_graph *g, iso_tensor *const *gradients, int count)
 {
     int chunks = 0;
@@ -73,7 +78,7 @@ iso_tensor *iso_squares(iso_graph *g, iso_tensor *const *gradients, int count)
         chunks += chunks_of(gradients[i]);
     iso_tensor *sums = iso_tensor_new(g, ISO_F32, 1, chunks);
     for (int i = 0, offset = 0; i < count; offset += chunks_of(gradients[i++]))
-        iso_append(g, (iso_node){&squares_op, {.offset = offset}, .in = {gradients[i]}, .out = {sums}});
+        iso_squares_into(g, gradients[i], sums, offset);
     return sums;
 }
 
@@ -101,7 +106,7 @@ iso_adamw iso_adamw_constants(const iso_trainer_options *options, int64_t step, 
 void iso_adamw_update(iso_graph *g, iso_updated t, iso_tensor *factor, iso_tensor *constants)
 {
     iso_append(g, (iso_node){&adamw_op,
-                             {.site = t.site, .decays = t.decays},
+                             {.site = t.site, .offset = (int)t.first, .decays = t.decays},
                              .in = {t.gradient, factor, constants},
                              .out = {t.weight, t.m, t.v}});
 }

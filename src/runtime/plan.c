@@ -11,9 +11,14 @@ static bool runs_separately(const iso_plan *plan)
            plan->runtime->dispatch == ISO_DISPATCH_COMPARE;
 }
 
+static int part_count(const iso_plan *plan)
+{
+    return ISO_PARTS + (int)plan->graph.cuts.count;
+}
+
 static int program_count(const iso_plan *plan)
 {
-    return runs_separately(plan) ? (int)plan->steps.count : ISO_PARTS;
+    return runs_separately(plan) ? (int)plan->steps.count : part_count(plan);
 }
 
 iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime)
@@ -21,13 +26,16 @@ iso_status iso_plan_make(iso_plan *plan, iso_runtime *runtime)
     plan->runtime = runtime;
     ISO_TRY(plan->graph.status);
     ISO_TRY(iso_fuse(&plan->graph, runtime->backend, &plan->steps));
-    plan->part_starts[ISO_PARTS] = (int)plan->steps.count;
+    if (!(plan->part_starts = calloc(part_count(plan) + 1, sizeof *plan->part_starts)))
+        return iso_no_memory();
     for (int i = 0; i < (int)plan->steps.count; i++) {
         const iso_step *step = &plan->steps.items[i];
         if (plan->pause && step->node.out[0] == plan->pause)
             plan->part_starts[ISO_REPEATED_PART] = plan->part_starts[ISO_LAST_PART] = i + 1;
-        if (step->repeated)
+        if (step->repeated && !plan->graph.cuts.count)
             plan->part_starts[ISO_LAST_PART] = i + 1;
+        for (int later = ISO_PARTS + step->stage; later <= part_count(plan); later++)
+            plan->part_starts[later] = i + 1;
     }
     return iso_lay_out(&plan->graph, &plan->steps, runtime->backend, &plan->layout);
 }
@@ -95,6 +103,7 @@ void iso_plan_free(iso_plan *plan)
             plan->runtime->backend->destroy(plan->runtime->backend, plan->programs[i]);
     iso_buffer_free(plan->runtime, &plan->own_arena);
     free(plan->programs);
+    free(plan->part_starts);
     free(plan->calls);
     free(plan->mirror);
     free(plan->layout.offsets);
@@ -112,11 +121,11 @@ static iso_status time_step(iso_plan *plan, int index)
     return iso_add_timing(plan->runtime, timing.name, timing.seconds);
 }
 
-iso_status iso_plan_run(iso_plan *plan, iso_part part)
+static iso_status run_part(iso_plan *plan, int part, bool sends, bool fetches)
 {
     iso_backend *backend = plan->runtime->backend;
     const size_t inputs = plan->layout.input_bytes, outputs = plan->layout.output_bytes;
-    if (inputs)
+    if (sends && inputs)
         ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, inputs));
     if (runs_separately(plan)) {
         for (int i = plan->part_starts[part]; i < plan->part_starts[part + 1]; i++)
@@ -125,6 +134,17 @@ iso_status iso_plan_run(iso_plan *plan, iso_part part)
     } else if (plan->programs[part]) {
         ISO_TRY(backend->run(backend, plan->programs[part], NULL));
     }
-    return outputs ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
-                   : ISO_OK;
+    return fetches && outputs
+               ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
+               : ISO_OK;
+}
+
+iso_status iso_plan_run(iso_plan *plan, iso_part part)
+{
+    return run_part(plan, (int)part, true, true);
+}
+
+iso_status iso_plan_run_stage(iso_plan *plan, int stage)
+{
+    return run_part(plan, ISO_LAST_PART + stage, stage == 0, stage == (int)plan->graph.cuts.count);
 }

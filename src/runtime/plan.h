@@ -6,7 +6,8 @@
 #include "runtime/runtime.h"
 
 /* The graph up to its pause, the rest of its repeated nodes, and what is left. A graph that neither pauses
- * nor repeats has only a last part. */
+ * nor repeats has only a last part. In one that is cut into stages, stage s is part ISO_LAST_PART + s, and
+ * the repeated part is empty. */
 typedef enum { ISO_OPENING_PART, ISO_REPEATED_PART, ISO_LAST_PART, ISO_PARTS } iso_part;
 
 typedef struct {
@@ -18,7 +19,7 @@ typedef struct {
     iso_buffer own_arena;
     char *arena, *mirror; /* the mirror is the host's copy of the inputs and outputs */
     iso_call *calls;
-    int part_starts[ISO_PARTS + 1];
+    int *part_starts;       /* and the end of the last */
     iso_program **programs; /* one for each part, or for each call if they run separately */
 } iso_plan;
 
@@ -36,6 +37,8 @@ iso_view iso_plan_view(const iso_plan *plan, const iso_tensor *t);
 
 /* Sends the inputs, runs one part and fetches the outputs. */
 iso_status iso_plan_run(iso_plan *plan, iso_part part);
+/* The same for a stage, but only the first sends and only the last fetches. */
+iso_status iso_plan_run_stage(iso_plan *plan, int stage);
 
 /* Runs one call on the back end and its parts on the reference, and compares every bit that they write. */
 iso_status iso_compare_step(iso_plan *plan, int index);

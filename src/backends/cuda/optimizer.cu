@@ -1,4 +1,4 @@
-/* The global gradient norm, clipping and AdamW. */
+/* The sum of ranks' shards, the global gradient norm, clipping and AdamW. */
 #include "backends/cuda/kernel.cuh"
 #include "backends/cuda/span.cuh"
 
@@ -12,6 +12,28 @@ enum { SUM_THREADS = ISO_BLOCK * QUAD, UPDATE_THREADS = 256, UPDATE_VALUES = 4 }
 ISO_INLINE size_t values_in(const iso_view &v)
 {
     return (size_t)v.rows * v.cols;
+}
+
+__global__ void __launch_bounds__(UPDATE_THREADS) add_shards(const __grid_constant__ iso_call call)
+{
+    const size_t first = (size_t)blockIdx.x * UPDATE_THREADS * UPDATE_VALUES + threadIdx.x;
+    const size_t count = values_in(call.out[0]);
+    const iso_shard_sum sum = *(const iso_shard_sum *)call.in[2].data;
+    float *totals = (float *)call.out[0].data, total[UPDATE_VALUES];
+#pragma unroll
+    for (int i = 0; i < UPDATE_VALUES; i++)
+        total[i] = sum.adds && first + i * UPDATE_THREADS < count ? totals[first + i * UPDATE_THREADS] : 0;
+    for (int rank = 0; rank < sum.count; rank++) {
+        const float *shard = iso_shard_of(&call, rank);
+#pragma unroll
+        for (int i = 0; i < UPDATE_VALUES; i++)
+            if (first + i * UPDATE_THREADS < count)
+                total[i] += shard[first + i * UPDATE_THREADS];
+    }
+#pragma unroll
+    for (int i = 0; i < UPDATE_VALUES; i++)
+        if (first + i * UPDATE_THREADS < count)
+            totals[first + i * UPDATE_THREADS] = total[i];
 }
 
 /* A block sums a chunk. */
@@ -90,7 +112,7 @@ __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ 
     const float factor = ((const float *)call.in[1].data)[1];
     const iso_adamw constants = *(const iso_adamw *)call.in[2].data;
     const float decay = call.attrs.decays ? constants.decay : 1;
-    const uint32_t key = iso_site_key(constants.key, call.attrs.site);
+    const uint32_t key = iso_site_key(constants.key, call.attrs.site) + call.attrs.offset;
 #pragma unroll
     for (int i = 0; i < UPDATE_VALUES; i++) {
         const size_t at = first + i * UPDATE_THREADS;
@@ -104,6 +126,11 @@ __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ 
 }
 
 const registration kernels[] = {
+    kernel{GENERAL, is_kind<ISO_OP_ADD_SHARDS>,
+           [](launcher &on, const iso_call &call) {
+               const size_t grid = ISO_CEIL_DIV(values_in(call.out[0]), UPDATE_THREADS * UPDATE_VALUES);
+               on.launch(add_shards, grid, UPDATE_THREADS, 0, call);
+           }},
     kernel{GENERAL, is_kind<ISO_OP_SQUARES>,
            [](launcher &on, const iso_call &call) {
                on.launch(squares, ISO_CEIL_DIV(values_in(call.in[0]), ISO_SQUARES_CHUNK), SUM_THREADS, 0,

@@ -58,6 +58,7 @@
 #define iso_rope ISA(iso_rope)
 #define iso_sample ISA(iso_sample)
 #define iso_squares ISA(iso_squares)
+#define iso_sum_shards ISA(iso_sum_shards)
 #define iso_swiglu ISA(iso_swiglu)
 #define iso_swiglu_grad ISA(iso_swiglu_grad)
 #define iso_swiglu_tile ISA(iso_swiglu_tile)

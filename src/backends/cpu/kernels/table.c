@@ -33,6 +33,7 @@ const iso_kernel_table iso_kernels = {
             [ISO_OP_SAMPLE] = {iso_sample},
             [ISO_OP_SQUARES] = {iso_squares},
             [ISO_OP_ADAMW] = {iso_update},
+            [ISO_OP_ADD_SHARDS] = {iso_sum_shards},
             [ISO_OP_EXPRESSION] = {iso_evaluate_areas},
             [ISO_OP_REMAP] = {iso_remap_examples},
             [ISO_OP_REDUCE] = {iso_reduce},

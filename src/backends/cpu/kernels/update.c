@@ -1,4 +1,5 @@
-/* The kernels that sweep a whole parameter: an embedding's gradient, the gradient norm and AdamW. */
+/* The kernels that sweep a whole parameter: an embedding's gradient, the sum of ranks' shards, the gradient
+ * norm and AdamW. */
 #include "shared.h"
 
 static void gather_grad_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -42,7 +43,8 @@ void iso_gather_grad(const iso_call *call, const iso_cpu *cpu)
 
 static size_t value_count(const iso_call *call)
 {
-    return (size_t)call->in[0].rows * call->in[0].cols;
+    const iso_view *swept = &call->in[call->kind == ISO_OP_ADD_SHARDS];
+    return (size_t)swept->rows * swept->cols;
 }
 
 static int chunk_length(const iso_call *call, int chunk)
@@ -54,6 +56,32 @@ static void for_chunks(const iso_call *call, const iso_cpu *cpu, iso_task *task)
 {
     iso_pool_run(cpu->pool, (int)ISO_CEIL_DIV(value_count(call), ISO_SQUARES_CHUNK), value_count(call), task,
                  call);
+}
+
+/* Two shards at a time, so that a pair of ranks writes the total once. */
+static void add_shard_chunk(const void *context, int task, const iso_worker *worker)
+{
+    (void)worker;
+    const iso_call *call = context;
+    const iso_shard_sum sum = *(const iso_shard_sum *)call->in[2].data;
+    const size_t start = (size_t)task * ISO_SQUARES_CHUNK;
+    const int length = chunk_length(call, task);
+    float *total = (float *)call->out[0].data + start;
+    for (int rank = 0; rank < sum.count; rank += 2) {
+        const float *first = iso_shard_of(call, rank) + start;
+        const float *second = rank + 1 < sum.count ? iso_shard_of(call, rank + 1) + start : NULL;
+        for (int at = 0; at < length; at += ISO_LANES) {
+            const int left = length - at;
+            const vec so_far = rank || sum.adds ? v_load_some(total + at, left) : v_zero();
+            const vec next = v_add(so_far, v_load_some(first + at, left));
+            v_store_some(total + at, second ? v_add(next, v_load_some(second + at, left)) : next, left);
+        }
+    }
+}
+
+void iso_sum_shards(const iso_call *call, const iso_cpu *cpu)
+{
+    for_chunks(call, cpu, add_shard_chunk);
 }
 
 static void square_chunk(const void *context, int task, const iso_worker *worker)
@@ -99,7 +127,7 @@ static void update_chunk(const void *context, int task, const iso_worker *worker
     const iso_call *call = context;
     const iso_adamw h = *(const iso_adamw *)call->in[2].data;
     const iso_view first = call->out[1], second = call->out[2];
-    const uint32_t key = iso_site_key(h.key, call->attrs.site);
+    const uint32_t key = iso_site_key(h.key, call->attrs.site) + call->attrs.offset;
     const vec factor = v_set(iso_row(&call->in[1], 0)[1]), decay = v_set(call->attrs.decays ? h.decay : 1);
     const float *gradients = call->in[0].data;
     float *weights = call->out[0].data;
