@@ -31,7 +31,7 @@ typedef struct {
     {"seed", CLI_UINT64, &(shared)->seed, "N", "the seed of every random choice (default 0)"}
 
 #define CLI_MATH_OPTION(shared) \
-    {"math", CLI_CHOICE, &(shared)->math, "x16|f32", "the arithmetic, which is part of the recipe (default x16)"}
+    {"math", CLI_CHOICE, &(shared)->math, "x16|f32|x8", "the arithmetic, which is part of the recipe (default x16)"}
 
 #define CLI_MACHINE_OPTIONS(shared) \
     {"Options that change no bit:", CLI_GROUP, (cli_option[]){ \

@@ -7,7 +7,7 @@
 
 #include "isobit/runtime.h"
 
-typedef enum { ISO_MATH_X16, ISO_MATH_F32 } iso_math;
+typedef enum { ISO_MATH_X16, ISO_MATH_F32, ISO_MATH_X8 } iso_math;
 
 typedef enum { ISO_SAVE_F32, ISO_SAVE_BF16 } iso_save_dtype;
 

@@ -61,7 +61,7 @@ class Model(Closable):
         model: StrPath,
         adapter: StrPath | None = None,
         *,
-        math: Literal["x16", "f32"] = "x16",
+        math: Literal["x16", "f32", "x8"] = "x16",
         init: bool = False,
         seed: int = 0,
         **machine: "Unpack[Machine]",

@@ -52,6 +52,7 @@ typedef struct {
     iso_type type;
     int rows, cols;
     int head_size; /* of a head pack or a cache */
+    bool x8;       /* a pack of rows or columns whose integers fit a byte; see ops/pack_x8.c */
 } iso_view;
 
 /* Up to 64 queries of one document, whose positions cross no multiple of 64. Runs are listed in the order

@@ -108,7 +108,11 @@ iso_tensor *iso_append(iso_graph *g, iso_node node)
 
 iso_view iso_shape(const iso_tensor *t)
 {
-    return t ? (iso_view){.type = t->type, .rows = t->rows, .cols = t->cols, .head_size = t->head_size}
+    return t ? (iso_view){.type = t->type,
+                          .rows = t->rows,
+                          .cols = t->cols,
+                          .head_size = t->head_size,
+                          .x8 = t->x8}
              : (iso_view){0};
 }
 

@@ -23,6 +23,7 @@ typedef enum {
 struct iso_tensor {
     iso_type type;
     int rows, cols, head_size;
+    bool x8;
     iso_tensor *axis; /* the input that holds its iso_axis, or NULL */
     iso_storage storage;
     void *const *home; /* where an external tensor's address will be when the plan is loaded */
@@ -31,7 +32,7 @@ struct iso_tensor {
     iso_node *producer;
 
     /* A pack is a form of its origin, and gradients pass straight through to that. */
-    iso_tensor *origin, *row_pack, *grad_rows, *grad_columns, *column_pack;
+    iso_tensor *origin, *row_pack, *x8_pack, *grad_rows, *grad_columns, *column_pack;
     bool needs_grad;
     iso_tensor *grad;
     bool remade;       /* the backward pass computes it again instead of keeping it */

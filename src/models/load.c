@@ -69,7 +69,9 @@ iso_type iso_values_type(const iso_model *model, const iso_parameter *p)
 
 static size_t bytes_as(const iso_model *model, const iso_parameter *p, iso_type type)
 {
-    return model->runtime->backend->view_bytes(&(iso_view){.type = type, .rows = p->rows, .cols = p->cols});
+    const bool x8 = type == ISO_WEIGHT_ROWS && model->options.math == ISO_MATH_X8;
+    return model->runtime->backend->view_bytes(
+        &(iso_view){.type = type, .rows = p->rows, .cols = p->cols, .x8 = x8});
 }
 
 size_t iso_model_missing_bytes(const iso_model *model)

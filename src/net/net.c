@@ -10,8 +10,8 @@
 iso_status iso_net_open(iso_runtime *runtime, iso_math math, uint64_t seed, iso_net **net)
 {
     *net = NULL;
-    if (!runtime || (math != ISO_MATH_X16 && math != ISO_MATH_F32))
-        return iso_fail(ISO_INVALID, "a net needs a runtime, and x16 or f32 arithmetic");
+    if (!runtime || (unsigned)math > ISO_MATH_X8)
+        return iso_fail(ISO_INVALID, "a net needs a runtime, and x16, f32 or x8 arithmetic");
     iso_net *made = malloc(sizeof *made);
     if (!made)
         return iso_no_memory();

@@ -159,6 +159,6 @@ iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_te
     iso_tensor *o = iso_tensor_along(g, ISO_F32, qkv, heads.heads * heads.head_size);
     iso_tensor *log_sums = iso_tensor_along(g, ISO_F32, qkv, heads.heads);
     iso_append(g, (iso_node){&attention_op, attrs, .in = {pack, runs, pages, cache}, .out = {o, log_sums}});
-    iso_row_pack(g, o);
+    iso_value_pack(g, o);
     return o;
 }

@@ -145,7 +145,7 @@ void iso_attention_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
     }
     iso_node back = {&attention_grad_op, node->attrs, .in = {[1] = node->in[1], [4] = dy}};
     back.in[0] = iso_recall(g, node->in[0]);
-    back.in[2] = iso_recall(g, iso_row_pack(g, node->out[0]));
+    back.in[2] = iso_recall(g, iso_value_pack(g, node->out[0]));
     back.in[3] = iso_recall(g, node->out[1]);
     back.out[0] = iso_tensor_along(g, ISO_F32, dy, node->in[0]->cols);
     iso_flow(g, node->in[0], iso_append(g, back));

@@ -29,6 +29,7 @@ iso_tensor *iso_recall(iso_graph *g, iso_tensor *t)
             if (first) {
                 node.out[i] = first->again = iso_tensor_along(g, first->type, first, first->cols);
                 node.out[i]->head_size = first->head_size;
+                node.out[i]->x8 = first->x8;
             }
         }
         iso_append(g, node);

@@ -1,4 +1,5 @@
 /* Adding and packing activations and gradients. Fusion makes both the tail of the op before. */
+#include "base/error.h"
 #include "ops/rules.h"
 
 void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOCK])
@@ -7,9 +8,8 @@ void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOC
         column[i] = row < iso_live(x) ? iso_value(x, row, col) : 0;
 }
 
-static int16_t packed_at(const iso_call *call, int row, int col, float scale)
+int16_t iso_packed_at(const iso_call *call, int row, int col, float x, float scale)
 {
-    const float x = iso_row(&call->in[0], row)[col];
     if (!call->attrs.dither || isnan(scale))
         return iso_packed(x, scale);
     const uint32_t key = iso_dither_key(call, row / ISO_BLOCK);
@@ -26,7 +26,7 @@ static void pack_rows(const iso_call *call, const iso_view *x, const iso_view *p
             const float scale = iso_norm_scale(iso_block_dot(block, block, count, ISO_ROW_FLOOR));
             *iso_scale_slot(pack, row, first) = scale;
             for (int col = first; col < first + count; col++)
-                iso_int_row(pack, row)[col] = packed_at(call, row, col, scale);
+                iso_int_row(pack, row)[col] = iso_packed_at(call, row, col, iso_row(x, row)[col], scale);
         }
 }
 
@@ -39,7 +39,7 @@ static void pack_columns(const iso_call *call, const iso_view *x, const iso_view
             const float scale = iso_norm_scale(iso_column_dot(column, column, ISO_COLUMN_FLOOR));
             *iso_scale_slot(pack, first, col) = scale;
             for (int row = first; row < ISO_MIN(first + ISO_BLOCK, iso_live(x)); row++)
-                iso_int_row(pack, row)[col] = packed_at(call, row, col, scale);
+                iso_int_row(pack, row)[col] = iso_packed_at(call, row, col, column[row - first], scale);
         }
 }
 
@@ -50,10 +50,13 @@ static iso_status emit(const iso_call *call)
     for (int row = 0; addend->type && row < iso_live(x); row++)
         for (int col = 0; col < x->cols; col++)
             iso_row(&call->out[0], row)[col] = iso_row(x, row)[col] + iso_row(addend, row)[col];
-    if (call->out[ISO_ROWS].type)
-        pack_rows(call, x, &call->out[ISO_ROWS]);
-    if (call->out[ISO_COLUMNS].type)
-        pack_columns(call, x, &call->out[ISO_COLUMNS]);
+    for (const iso_view *pack = &call->out[ISO_ROWS]; pack <= &call->out[ISO_COLUMNS]; pack++)
+        if (pack->x8)
+            ISO_TRY(iso_pack_x8(call, pack));
+        else if (pack->type == ISO_ROW_PACK)
+            pack_rows(call, x, pack);
+        else if (pack->type)
+            pack_columns(call, x, pack);
     return ISO_OK;
 }
 
@@ -73,16 +76,27 @@ iso_tensor *iso_add(iso_graph *g, iso_tensor *a, iso_tensor *b)
     return iso_append(g, (iso_node){&emit_op, .in = {a, [ISO_ADDEND] = b}, .out = {sum}});
 }
 
-iso_tensor *iso_row_pack(iso_graph *g, iso_tensor *x)
+static iso_tensor *row_pack(iso_graph *g, iso_tensor *x, bool x8)
 {
     if (g->math == ISO_MATH_F32)
         return x;
-    if (!x->row_pack) {
-        x->row_pack = iso_tensor_along(g, ISO_ROW_PACK, x, x->cols);
-        x->row_pack->origin = x;
-        iso_append(g, (iso_node){&emit_op, .in = {x}, .out = {[ISO_ROWS] = x->row_pack}});
+    iso_tensor **pack = x8 ? &x->x8_pack : &x->row_pack;
+    if (!*pack) {
+        *pack = iso_tensor_along(g, ISO_ROW_PACK, x, x->cols);
+        (*pack)->origin = x, (*pack)->x8 = x8;
+        iso_append(g, (iso_node){&emit_op, .in = {x}, .out = {[ISO_ROWS] = *pack}});
     }
-    return x->row_pack;
+    return *pack;
+}
+
+iso_tensor *iso_row_pack(iso_graph *g, iso_tensor *x)
+{
+    return row_pack(g, x, g->math == ISO_MATH_X8);
+}
+
+iso_tensor *iso_value_pack(iso_graph *g, iso_tensor *x)
+{
+    return row_pack(g, x, false);
 }
 
 void iso_gradient_packs(iso_graph *g, iso_tensor *dy, uint32_t site)
@@ -94,6 +108,7 @@ void iso_gradient_packs(iso_graph *g, iso_tensor *dy, uint32_t site)
     } else if (!dy->grad_rows) {
         dy->grad_rows = iso_tensor_along(g, ISO_ROW_PACK, dy, dy->cols);
         dy->grad_columns = iso_tensor_along(g, ISO_COLUMN_PACK, dy, dy->cols);
+        dy->grad_rows->x8 = dy->grad_columns->x8 = g->math == ISO_MATH_X8;
         iso_append(g, (iso_node){&emit_op,
                                  {.dither = site},
                                  .in = {dy},

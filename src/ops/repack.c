@@ -5,6 +5,8 @@
 static iso_status pack_weight(const iso_call *call)
 {
     const iso_view *w = &call->in[0], *pack = &call->out[0];
+    if (pack->x8)
+        return iso_pack_x8(call, pack);
     for (int row = 0; row < w->rows; row++) {
         float squares = 0;
         for (int first = 0; first < w->cols; first += ISO_BLOCK) {
@@ -25,6 +27,8 @@ static iso_status pack_weight(const iso_call *call)
 static iso_status repack(const iso_call *call)
 {
     const iso_view *x = &call->in[0], *pack = &call->out[0];
+    if (pack->x8)
+        return iso_pack_x8(call, pack);
     for (int first = 0; first < iso_live(x); first += iso_cell_rows(pack))
         for (int col = 0; col < x->cols; col++) {
             const int end = ISO_MIN(first + iso_cell_rows(pack), iso_live(x));
@@ -50,6 +54,7 @@ iso_tensor *iso_weight_pack(iso_graph *g, iso_tensor *weight)
     if (!weight->row_pack) {
         weight->row_pack = iso_tensor_new(g, ISO_WEIGHT_ROWS, weight->rows, weight->cols);
         weight->row_pack->origin = weight;
+        weight->row_pack->x8 = g->math == ISO_MATH_X8;
         iso_append(g, (iso_node){&pack_weight_op, .in = {weight}, .out = {weight->row_pack}});
     }
     return weight->row_pack;
@@ -62,6 +67,7 @@ iso_tensor *iso_column_pack(iso_graph *g, iso_tensor *rows)
     if (!rows->column_pack) {
         const iso_type type = rows->type == ISO_WEIGHT_ROWS ? ISO_WEIGHT_COLUMNS : ISO_COLUMN_PACK;
         rows->column_pack = iso_tensor_along(g, type, rows, rows->cols);
+        rows->column_pack->x8 = rows->x8;
         iso_append(g, (iso_node){&repack_op, .in = {rows}, .out = {rows->column_pack}});
     }
     return rows->column_pack;

@@ -21,6 +21,8 @@ iso_tensor *iso_tile_sums_for(iso_graph *g, const iso_tensor *dy, int cols);
 
 /* Sets dy->grad_rows and dy->grad_columns. */
 void iso_gradient_packs(iso_graph *g, iso_tensor *dy, uint32_t site);
+/* The row pack that a gradient rule reads as values. It has the integers of x16 in x8 too. */
+iso_tensor *iso_value_pack(iso_graph *g, iso_tensor *x);
 /* The column pack made from a row pack. */
 iso_tensor *iso_column_pack(iso_graph *g, iso_tensor *rows);
 iso_tensor *iso_head_pack(iso_graph *g, iso_tensor *qkv, iso_heads heads);
@@ -29,6 +31,10 @@ bool iso_check_heads(iso_graph *g, const char *op, const iso_tensor *qkv, iso_he
 
 /* One column of a tile, with zeros for rows that are not live. */
 void iso_read_column(const iso_view *x, int tile, int col, float column[ISO_BLOCK]);
+/* As iso_packed, at one place of a call's result, with the call's dither if it has one. */
+int16_t iso_packed_at(const iso_call *call, int row, int col, float x, float scale);
+/* Makes any x8 pack from in[0], which is dense or an x8 pack of rows. */
+iso_status iso_pack_x8(const iso_call *call, const iso_view *pack);
 
 /* Walks a gradient's groups, as iso_axis describes. `add` continues every chain over one tile. */
 typedef void iso_tile_adder(const iso_call *call, int tile, float *chains, void *context);

@@ -27,7 +27,7 @@ static const iso_op swiglu_grad_op = {ISO_OP_SWIGLU_GRAD, true, swiglu_grad};
 
 static void swiglu_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 {
-    iso_tensor *x = node->in[0], *rows = iso_recall(g, iso_row_pack(g, x));
+    iso_tensor *x = node->in[0], *rows = iso_recall(g, iso_value_pack(g, x));
     iso_tensor *dx = iso_tensor_along(g, ISO_F32, x, x->cols);
     iso_flow(g, x, iso_append(g, (iso_node){&swiglu_grad_op, .in = {rows, dy}, .out = {dx}}));
 }
@@ -39,6 +39,6 @@ iso_tensor *iso_swiglu(iso_graph *g, iso_tensor *x, int width)
     if (x->cols != 2 * ISO_ROUND_UP(width, ISO_BLOCK))
         return iso_graph_fail(g, "swiglu: input is [%d, %d] but a width of %d needs %d columns", x->rows,
                               x->cols, width, 2 * ISO_ROUND_UP(width, ISO_BLOCK));
-    iso_row_pack(g, x);
+    iso_value_pack(g, x);
     return iso_append(g, (iso_node){&swiglu_op, .in = {x}, .out = {iso_tensor_along(g, ISO_F32, x, width)}});
 }

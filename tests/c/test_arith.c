@@ -1,4 +1,5 @@
 /* The arithmetic's own claims: accuracy, the bound that makes sums exact, and unbiased dither. */
+#include "arith/rotation.h"
 #include "arith/sums.h"
 #include "arith/wide.h"
 #include "ops/rules.h"
@@ -91,6 +92,34 @@ static void dither_keeps_small_values_on_average(void **state)
     }
 }
 
+static void bytes_stay_within_127(void **state)
+{
+    (void)state;
+    for (uint32_t trial = 0; trial < 200000; trial++) {
+        const float peak = (float)exp2(uniform(trial) * 276 - 149), inverse = 1 / iso_byte_scale(peak);
+        assert_true(iso_round_dithered(peak, inverse, iso_dither(~0u)) <= 127);
+        assert_true(iso_round_dithered(-peak, inverse, iso_dither(0)) >= -127);
+        assert_true(peak < 0x1p-40f || iso_round(peak, inverse) == 127);
+    }
+}
+
+/* The last trial is a constant, and the others are a single value in each place. */
+static void rotation_flattens_spikes_and_constants_and_turns_back(void **state)
+{
+    (void)state;
+    for (int trial = 0; trial <= ISO_TURN; trial++) {
+        float x[ISO_TURN], y[ISO_TURN];
+        for (int i = 0; i < ISO_TURN; i++)
+            x[i] = y[i] = trial == ISO_TURN ? 3.0f : i == trial ? 24.0f : 0;
+        iso_rotate(y);
+        for (int i = 0; i < ISO_TURN; i++)
+            assert_true(fabsf(y[i]) == 3);
+        iso_rotate_back(y);
+        for (int i = 0; i < ISO_TURN; i++)
+            assert_true(y[i] == x[i]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -98,6 +127,8 @@ int main(void)
         cmocka_unit_test(functions_are_accurate),
         cmocka_unit_test(halves_convert_exactly),
         cmocka_unit_test(packed_norms_stay_below_4096),
+        cmocka_unit_test(bytes_stay_within_127),
+        cmocka_unit_test(rotation_flattens_spikes_and_constants_and_turns_back),
         cmocka_unit_test(dither_keeps_small_values_on_average),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

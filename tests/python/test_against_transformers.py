@@ -44,8 +44,8 @@ MODELS = {
     "qwen3": {"family": "qwen3"},
 }
 LENGTHS = [150, 2, 65, 30]
-# In x16 these catch a wrong formula; bench/quality.py measures the rounding, on real weights.
-TOLERANCES = {"f32": 1e-4, "x16": 3e-2}
+# In x16 and x8 these catch a wrong formula; bench/quality.py measures the rounding, on real weights.
+TOLERANCES = {"f32": 1e-4, "x16": 3e-2, "x8": 0.15}
 
 
 def relative_error(actual, expected):

@@ -98,7 +98,7 @@ def test_empty_data(refusal, text, content):
 
 
 @pytest.mark.parametrize("refusal", ["generate", "score"], indirect=True)
-@pytest.mark.parametrize("math", ["x16", "f32"])
+@pytest.mark.parametrize("math", ["x16", "f32", "x8"])
 def test_weights_that_are_not_finite(refusal, model, math):
     change_weights(model, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].put(3, float("nan")))
     assert "finite" in refusal("--math", math)

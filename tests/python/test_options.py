@@ -37,7 +37,7 @@ def test_usage_errors_exit_with_2(isobit, words):
         *(["--temperature", value] for value in ["nan", "inf", "-0.1", "0,7", "", "1e39"]),
         *(["--device", value] for value in ["gpu", "cuda:", "cuda:-1", "cuda:4294967296"]),
         ["--isa", "avx"],
-        ["--math", "x16|f32"],
+        ["--math", "x16|f32|x8"],
         ["--dispatch", ""],
         ["--json=no"],
         ["--threads"],

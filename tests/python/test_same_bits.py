@@ -15,7 +15,7 @@ from small_models import random_documents, write_ids
 
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 ISA_NEEDS = {"avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"}}
-MATHS = ["x16", "f32"]
+MATHS = ["x16", "f32", "x8"]
 
 # Each model comes with documents, --seq-len and --batch-size. The ragged steps have 12 documents longer than
 # half a bin, so more bins than the 8 groups, and short ones to fill the gaps.
@@ -74,13 +74,13 @@ def trained(make_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", TRAINING_WAYS)
-@pytest.mark.parametrize("math", ["x16", pytest.param("f32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("math", ["x16", *(pytest.param(m, marks=pytest.mark.slow) for m in MATHS[1:])])
 @pytest.mark.parametrize("recipe", [pytest.param("full", marks=pytest.mark.slow), "ragged"])
 def test_training_does_not_depend_on_the_machine_or_schedule(isobit, trained, recipe, math, way):
     assert trained(isobit, recipe, math, way) == trained(isobit, recipe, math)
 
 
-@pytest.mark.parametrize("change", ["--seed 2", "--lr 0.0100001", "--math f32"])
+@pytest.mark.parametrize("change", ["--seed 2", "--lr 0.0100001", "--math f32", "--math x8"])
 def test_training_depends_on_the_recipe(isobit, trained, change):
     assert trained(isobit, "full", "x16", change)[0] != trained(isobit, "full", "x16")[0]
 

@@ -157,7 +157,7 @@ class Module:
         self,
         device: str | Runtime = "auto",
         *,
-        math: Literal["x16", "f32"] = "x16",
+        math: Literal["x16", "f32", "x8"] = "x16",
         seed: int = 0,
         **machine: Any,
     ) -> "Self":

@@ -11,11 +11,12 @@ static const struct {
     const char *name;
     iso_runtime_options options;
     const char *mask; /* such a back end differs only in its exact products */
+    unsigned maths;   /* ... and only in these arithmetics, a bit for each */
 } backends[] = {
     {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1}},
     {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3}},
-    {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2}, "winograd"},
-    {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2}, "vnni"},
+    {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2}, "winograd", 1 << ISO_MATH_X16},
+    {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2}, "vnni", 1 << ISO_MATH_X16 | 1 << ISO_MATH_X8},
     {"cuda", {.device = ISO_DEVICE_CUDA}},
 };
 
@@ -33,21 +34,22 @@ iso_runtime *open_or_skip(const test_variant *v)
 
 int run_variants(int cases, case_namer *name_of, void (*run)(void **state), const char *filter)
 {
-    const size_t most = ISO_COUNT(backends) * cases * 2;
+    const char *const maths[] = {[ISO_MATH_X16] = "x16", [ISO_MATH_F32] = "f32", [ISO_MATH_X8] = "x8"};
+    const size_t most = ISO_COUNT(backends) * cases * ISO_COUNT(maths);
     test_variant *variants = calloc(most, sizeof *variants);
     struct CMUnitTest *tests = calloc(most, sizeof *tests);
     const char *only = getenv("ISOBIT_TEST_BACKEND");
     size_t count = 0;
     for (size_t i = 0; variants && tests && i < most; i++) {
-        const size_t b = i / 2 / cases;
+        const size_t b = i / ISO_COUNT(maths) / cases;
         test_variant *v = &variants[count];
-        *v = (test_variant){"", (int)(i / 2 % cases), backends[b].options,
-                            i % 2 ? ISO_MATH_F32 : ISO_MATH_X16, backends[b].mask};
+        *v = (test_variant){"", (int)(i / ISO_COUNT(maths) % cases), backends[b].options,
+                            (iso_math)(i % ISO_COUNT(maths)), backends[b].mask};
         v->options.dispatch = ISO_DISPATCH_COMPARE;
         bool multiplies;
-        snprintf(v->name, sizeof v->name, "%s/%s/%s", backends[b].name, i % 2 ? "f32" : "x16",
+        snprintf(v->name, sizeof v->name, "%s/%s/%s", backends[b].name, maths[v->math],
                  name_of(v->number, &multiplies));
-        if (v->mask && (v->math == ISO_MATH_F32 || !multiplies))
+        if (v->mask && (!multiplies || !(backends[b].maths >> v->math & 1)))
             continue;
         if ((!only || !strcmp(only, backends[b].name)) && (!filter || strstr(v->name, filter)))
             tests[count++] = (struct CMUnitTest){v->name, run, scratch_setup, scratch_teardown, v};

@@ -1,4 +1,4 @@
-/* Running a table of cases on every back end, in both arithmetics. */
+/* Running a table of cases on every back end, in every arithmetic. */
 #ifndef TESTS_BACKENDS_H
 #define TESTS_BACKENDS_H
 

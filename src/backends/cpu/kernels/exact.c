@@ -80,13 +80,8 @@ V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, c
     const float *a_scales = k->a_scales + row, *b_scales = k->b_scales;
     const bool fresh = k->fresh;
     UNROLLED (int i = 0; i < MICRO_ROWS; i++)
-        UNROLLED (int j = 0; j < MICRO_VECS; j++) {
-            float *c = &tile[row + i][col + j * ISO_LANES];
-            const vec scale = columns ? v_mul(v_set(a_scales[i]), v_load(b_scales + col + j * ISO_LANES))
-                                      : v_set(a_scales[i]);
-            const vec joined = v_fma(v_from_int(sums[i][j]), scale, fresh ? v_zero() : v_load(c));
-            v_store(c, !columns && b_scales ? v_mul(joined, v_load(b_scales + col + j * ISO_LANES)) : joined);
-        }
+        UNROLLED (int j = 0; j < MICRO_VECS; j++)
+            v_join(columns, sums[i][j], a_scales[i], b_scales, col + j * ISO_LANES, fresh, tile[row + i]);
 }
 
 static void correct_panels(const iso_word *words, size_t panel_step, int count, int strips, int32_t *fix)

@@ -1,5 +1,5 @@
 /* Packing weights, and making column packs from row packs. */
-#include "shared.h"
+#include "x8.h"
 
 /* The scales of sixteen rows of a weight. */
 V_INLINE vec row_scales(iso_type type, const char *const *rows, int cols)
@@ -73,8 +73,8 @@ static void pack_weight_panel(const void *context, int task, const iso_worker *w
 void iso_pack_weight(const iso_call *call, const iso_cpu *cpu)
 {
     const iso_view *w = &call->in[0];
-    iso_pool_run(cpu->pool, ISO_CEIL_DIV(w->rows, ISO_PANEL), (size_t)w->rows * w->cols, pack_weight_panel,
-                 call);
+    iso_pool_run(cpu->pool, ISO_CEIL_DIV(w->rows, ISO_PANEL), (size_t)w->rows * w->cols,
+                 call->out[0].x8 ? iso_pack_x8_panel : pack_weight_panel, call);
 }
 
 V_INLINE vec weight_values(const iso_word *row, int half, float scale)
@@ -134,9 +134,10 @@ static void repack_weight_panel(const void *context, int task, const iso_worker 
 static void repack_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
 {
     (void)cpu;
-    iso_read_area(&call->in[0], at, tiles[0]);
+    const bool x8 = call->in[0].x8;
+    (x8 ? iso_read_x8_area : iso_read_area)(&call->in[0], at, tiles[0]);
     iso_clear_around(at, ISO_BLOCK, tiles[0]);
-    iso_pack_columns(&call->out[0], at, tiles[0], NULL);
+    (x8 ? iso_pack_x8_columns : iso_pack_columns)(&call->out[0], at, tiles[0], NULL);
 }
 
 void iso_repack(const iso_call *call, const iso_cpu *cpu)
@@ -144,6 +145,9 @@ void iso_repack(const iso_call *call, const iso_cpu *cpu)
     const iso_view *x = &call->in[0];
     if (x->type == ISO_ROW_PACK)
         iso_for_areas(call, cpu, iso_live(x), x->cols, 1, repack_area);
+    else if (x->x8)
+        iso_pool_run(cpu->pool, ISO_CEIL_DIV(x->cols, ISO_TURN), (size_t)x->rows * x->cols,
+                     iso_repack_x8_turn, call);
     else
         iso_pool_run(cpu->pool, ISO_CEIL_DIV(x->cols, ISO_PANEL), (size_t)x->rows * x->cols,
                      repack_weight_panel, call);

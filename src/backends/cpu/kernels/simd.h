@@ -6,10 +6,12 @@
  *   v_stream                   an aligned store that bypasses the caches
  *   v_if_less                  a select on signed integers
  *   v_dot                      sum + the two products of each lane's int16 halves, wrapping
- *   v_pair, v_narrow           the low halves of two vectors: interleaved, or one after the other
- *   v_half_integers            iso_half_integer on 32 int16
- *   v_halves_set               a bit for each of 32 int16 that is not zero
- *   v_sum                      the lanes added at distances 8, 1, 2 and 4 */
+ *   v_dot_bytes                sum + the four products of each lane's int8, none of which is -128. It may
+ * take each byte of the second operand as 128 more, an excess that callers subtract. v_swap each lane's
+ * partner at a distance of 1, 2, 4 or 8 v_pair, v_narrow           the low halves of two vectors:
+ * interleaved, or one after the other v_half_integers            iso_half_integer on 32 int16 v_halves_set a
+ * bit for each of 32 int16 that is not zero v_sum                      the lanes added at distances 8, 1, 2
+ * and 4 */
 #ifndef ISO_CPU_SIMD_H
 #define ISO_CPU_SIMD_H
 
@@ -44,6 +46,7 @@ INT_OP(v_max_unsigned, max_epu32)
 INT_OP(v_add_halves, add_epi16)
 SHIFT_OP(v_shift_left, slli_epi32)
 SHIFT_OP(v_shift_right, srli_epi32)
+SHIFT_OP(v_shift_right_signed, srai_epi32)
 SHIFT_OP(v_shift_halves_left, slli_epi16)
 SHIFT_OP(v_shift_halves_right, srai_epi16) /* keeps the signs */
 

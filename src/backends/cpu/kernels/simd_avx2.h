@@ -152,6 +152,27 @@ V_INLINE vec v_dot(vec sum, vec a, vec b)
     return (vec){dot_half(sum.low, a.low, b.low), dot_half(sum.high, a.high, b.high)};
 }
 
+/* Pairs of products saturate unless the unsigned operand is at most 128. */
+V_INLINE __m256 byte_pairs(__m256 a, __m256 b)
+{
+    return BITS(_mm256_maddubs_epi16(_mm256_abs_epi8(INTS(b)), _mm256_sign_epi8(INTS(a), INTS(b))));
+}
+
+V_INLINE vec v_dot_bytes(vec sum, vec a, vec b)
+{
+    return v_dot(sum, (vec){byte_pairs(a.low, b.low), byte_pairs(a.high, b.high)}, v_set_int(0x10001));
+}
+
+V_INLINE vec v_swap(vec a, int distance)
+{
+    if (distance == 8)
+        return (vec){a.high, a.low};
+    HALVES(a, x,
+           distance == 1   ? _mm256_permute_ps(x, 0xb1)
+           : distance == 2 ? _mm256_permute_ps(x, 0x4e)
+                           : _mm256_permute2f128_ps(x, x, 1));
+}
+
 V_INLINE __m256 pair_half(__m256 a, __m256 b)
 {
     return BITS(_mm256_blend_epi16(INTS(a), _mm256_slli_epi32(INTS(b), 16), 0xaa));

@@ -101,6 +101,29 @@ V_INLINE vec v_dot(vec sum, vec a, vec b)
     return sum;
 }
 
+V_INLINE vec v_dot_bytes(vec sum, vec a, vec b)
+{
+#ifdef __AVX512VNNI__
+    __asm__("vpdpbusd %2, %1, %0"
+            : "+v"(sum)
+            : "v"(_mm512_xor_si512(INTS(b), _mm512_set1_epi8(-128))), "v"(a));
+    return sum;
+#else
+    /* Pairs of products saturate unless the unsigned operand is at most 128. */
+    const __m512i turned =
+        _mm512_mask_sub_epi8(INTS(a), _mm512_movepi8_mask(INTS(b)), _mm512_setzero_si512(), INTS(a));
+    return v_dot(sum, BITS(_mm512_maddubs_epi16(_mm512_abs_epi8(INTS(b)), turned)), v_set_int(0x10001));
+#endif
+}
+
+V_INLINE vec v_swap(vec a, int distance)
+{
+    return distance == 1   ? _mm512_permute_ps(a, 0xb1)
+           : distance == 2 ? _mm512_permute_ps(a, 0x4e)
+           : distance == 4 ? _mm512_shuffle_f32x4(a, a, 0xb1)
+                           : _mm512_shuffle_f32x4(a, a, 0x4e);
+}
+
 /* A cast to integers here would have the same effect. */
 V_INLINE vec v_from_int(vec a)
 {

@@ -5,7 +5,7 @@ const iso_kernel_table iso_kernels = {
     .ops =
         {
             [ISO_OP_EMIT] = {iso_emit},
-            [ISO_OP_PACK_WEIGHT] = {iso_pack_weight},
+            [ISO_OP_PACK_WEIGHT] = {iso_pack_weight, iso_pack_weight_scratch},
             [ISO_OP_REPACK] = {iso_repack},
             [ISO_OP_PRODUCT] = {iso_product},
             [ISO_OP_PRODUCT_DX] = {iso_product},

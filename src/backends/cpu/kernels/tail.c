@@ -1,35 +1,10 @@
 /* The tail: a tile's addend, its f32 copy, and its row and column packs. */
-#include "shared.h"
-
-/* One more than the dithered integer, or the nearest one; in each lane's low half. */
-V_INLINE vec rounded(vec x, vec inverse, bool dithers, vec noise)
-{
-    if (!dithers)
-        return v_round(x, inverse);
-    return v_floor_int(v_fma(x, inverse, v_or(v_and(noise, v_set_int(0x7fffff)), v_set(1))));
-}
+#include "rounding.h"
+#include "x8.h"
 
 V_INLINE vec stored(vec halves, bool dithers, vec usable)
 {
     return v_and(v_half_integers(dithers ? v_add_halves(halves, v_set_int(~0u)) : halves), usable);
-}
-
-typedef struct {
-    uint32_t rows[ISO_BLOCK];
-    vec columns[ISO_BLOCK / ISO_LANES];
-} noise;
-
-V_INLINE void draw_noise(uint32_t key, area at, noise *n)
-{
-    for (int i = 0; i < ISO_BLOCK; i += ISO_LANES) {
-        v_store(&n->rows[i], v_hash(v_sub_int(v_set_int(key - 1), v_count_from(at.row % ISO_BLOCK + i))));
-        n->columns[i / ISO_LANES] = v_hash(v_count_from(key + at.col + i));
-    }
-}
-
-V_INLINE vec noise_at(const noise *n, bool dithers, int row, int col)
-{
-    return dithers ? v_add_int(v_set_int(n->rows[row]), n->columns[col / ISO_LANES]) : v_zero();
 }
 
 V_INLINE void pack_rows(const iso_slabs *pack, area at, iso_tile_values tile, bool dithers, const noise *n)
@@ -89,24 +64,20 @@ void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const ui
 {
     const iso_slabs slabs = iso_slabs_of(pack);
     noise n;
-    if (key) {
-        draw_noise(*key, at, &n);
-        pack_rows(&slabs, at, tile, true, &n);
-    } else {
+    if (key)
+        pack_rows(&slabs, at, tile, true, draw_noise(*key, at, &n));
+    else
         pack_rows(&slabs, at, tile, false, NULL);
-    }
 }
 
 void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
 {
     const iso_panels panels = iso_panels_of(pack);
     noise n;
-    if (key) {
-        draw_noise(*key, at, &n);
-        pack_columns(&panels, at, tile, true, &n);
-    } else {
+    if (key)
+        pack_columns(&panels, at, tile, true, draw_noise(*key, at, &n));
+    else
         pack_columns(&panels, at, tile, false, NULL);
-    }
 }
 
 void iso_finish(const iso_call *call, area at, iso_tile_values tile)
@@ -124,8 +95,9 @@ void iso_finish(const iso_call *call, area at, iso_tile_values tile)
         return;
     const uint32_t key = call->attrs.dither ? iso_dither_key(call, at.row / ISO_BLOCK) : 0;
     iso_clear_around(at, columns->type ? ISO_BLOCK : 0, tile);
-    if (rows->type)
-        iso_pack_rows(rows, at, tile, call->attrs.dither ? &key : NULL);
     if (columns->type)
-        iso_pack_columns(columns, at, tile, call->attrs.dither ? &key : NULL);
+        (columns->x8 ? iso_pack_x8_columns : iso_pack_columns)(columns, at, tile,
+                                                               call->attrs.dither ? &key : NULL);
+    if (rows->type)
+        (rows->x8 ? iso_pack_x8_rows : iso_pack_rows)(rows, at, tile, call->attrs.dither ? &key : NULL);
 }

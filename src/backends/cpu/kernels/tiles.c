@@ -44,12 +44,13 @@ static void want_area(const iso_view *view, area at, bool writes)
     } else if (view->type == ISO_ROW_PACK) {
         const iso_slabs slabs = iso_slabs_of(view);
         want((stripe){(const char *)iso_slab_row(&slabs, at.col / ISO_BLOCK, at.row), RUN_BYTES,
-                      ISO_CEIL_DIV(at.rows, 2), RUN_LINES, writes});
+                      ISO_CEIL_DIV(at.rows * slabs.width, RUN_LINES * ISO_LANES), RUN_LINES, writes});
     } else if (view->type == ISO_COLUMN_PACK) {
         const iso_panels panels = iso_panels_of(view);
         for (int col = ISO_ROUND_UP(at.cols, ISO_PANEL); (col -= ISO_PANEL) >= 0;)
             want((stripe){(const char *)iso_panel_block(&panels, at.col + col, at.row / ISO_BLOCK), RUN_BYTES,
-                          sizeof(wide_block) / RUN_BYTES, RUN_LINES, writes});
+                          (int)(panels.block_depth * ISO_PANEL * sizeof(iso_word) / RUN_BYTES), RUN_LINES,
+                          writes});
     }
 }
 

@@ -140,6 +140,14 @@ V_INLINE vec v_sums(vec rows[ISO_LANES])
     return v_join_chains(rows);
 }
 
+V_INLINE vec v_int_sums(vec rows[ISO_LANES])
+{
+    v_transpose(rows);
+    UNROLLED (int i = 1; i < ISO_LANES; i++)
+        rows[0] = v_add_int(rows[0], rows[i]);
+    return rows[0];
+}
+
 V_INLINE vec v_largest(vec rows[ISO_LANES], bool magnitudes)
 {
     v_transpose(rows);
