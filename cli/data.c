@@ -97,6 +97,8 @@ static void print_statistics(const iso_data_stats *stats, int seq_len)
 {
     printf("rows       %" PRId64 " (the longest has %" PRId64 " tokens)\n", stats->rows, stats->longest_row);
     printf("examples   %" PRId64 "\n", stats->examples);
+    if (stats->pairs)
+        printf("pairs      %" PRId64 " (each a chosen example and then a rejected one)\n", stats->pairs);
     printf("tokens     %" PRId64 "\n", stats->tokens);
     printf("targets    %" PRId64 " (%.1f%%)\n", stats->targets,
            100.0 * (double)stats->targets / (double)stats->tokens);

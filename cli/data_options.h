@@ -23,6 +23,8 @@
         {"dataset-text-field", CLI_STRING, &(data)->text_column}, \
         {"prompt-column", CLI_STRING, &(data)->prompt_column, "NAME", "the column that holds each prompt"}, \
         {"completion-column", CLI_STRING, &(data)->completion_column, "NAME", "the column that holds each answer"}, \
+        {"objective", CLI_STRING, &(data)->objective, "sft|dpo", \
+         "read pairs of chosen and rejected answers, or not (default: by the columns)"}, \
         {"prompt-style", CLI_STRING, &(data)->prompt_style, "plain|chat", \
          "join a prompt and its completion as they are (the default), or through the chat template"}, \
         {"loss-on", CLI_STRING, &(data)->loss_on, "answers|last-answer|all", \

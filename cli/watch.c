@@ -60,8 +60,16 @@ static void on_start(void *context, const iso_run_plan *plan)
              plan->seq_len, plan->held_out);
     cli_note("%" PRId64 " steps of %d examples (%.3g epochs), at a peak rate of %g", plan->steps,
              plan->batch_size, (double)plan->steps / (double)plan->steps_per_epoch, plan->learning_rate);
+    if (plan->data->pairs)
+        cli_note("training by DPO; an example is a chosen and a rejected answer");
     if (plan->first_step > 1)
         cli_note("going on from the checkpoint of step %" PRId64, plan->first_step - 1);
+}
+
+static void print_rewards(const char *prefix, const iso_rewards *rewards)
+{
+    printf("\"%schosen_reward\": %.17g, \"%srejected_reward\": %.17g, \"%saccuracy\": %.17g, ", prefix,
+           rewards->chosen, prefix, rewards->rejected, prefix, rewards->accuracy);
 }
 
 static void print_json(const iso_run_step *row)
@@ -70,8 +78,12 @@ static void print_json(const iso_run_step *row)
     printf("{\"step\": %" PRId64 ", \"loss\": %.17g, \"grad_norm\": %.9g, \"learning_rate\": %.17g, ",
            row->step, row->loss, row->grad_norm, row->learning_rate);
     printf("\"tokens\": %" PRId64 ", \"targets\": %" PRId64 ", ", row->tokens, row->targets);
+    if (row->paired)
+        print_rewards("", &row->rewards);
     if (row->evaluated)
         printf("\"eval_loss\": %.17g, ", row->eval_loss);
+    if (row->paired && row->evaluated)
+        print_rewards("eval_", &row->eval_rewards);
     printf("\"digest\": \"%s\", \"seconds\": %.6f}\n", row->digest, row->seconds);
     fflush(stdout);
 }
@@ -85,7 +97,10 @@ static void on_step(void *context, const iso_run_step *row)
     }
     if (watch->json)
         print_json(row);
-    if (row->evaluated)
+    if (row->evaluated && row->paired)
+        cli_note("step %" PRId64 ": held-out loss %.4f, accuracy %.3f", row->step, row->eval_loss,
+                 row->eval_rewards.accuracy);
+    else if (row->evaluated)
         cli_note("step %" PRId64 ": held-out loss %.4f", row->step, row->eval_loss);
     const double speed =
         watch->steps > 1 ? watch->tokens / watch->seconds : (double)row->tokens / row->seconds;

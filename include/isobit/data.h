@@ -22,6 +22,9 @@ typedef struct {
     const char *model_folder; /* where the chat template and the end token are read from */
     const char *text_column;
     const char *prompt_column, *completion_column;
+    /* Rows with "chosen" and "rejected" become pairs. "dpo" insists on them, and "sft" reads other columns.
+     */
+    const char *objective;
     const char *loss_on; /* "answers" (also when NULL), "last-answer" or "all" */
     /* "plain" joins a prompt and a completion that are strings, and "chat" makes them a user's and an
      * assistant's turn. NULL is "plain", except for Alpaca rows when the model has a chat template. */
@@ -47,6 +50,7 @@ typedef struct {
 typedef struct {
     int64_t rows; /* a plain text file is one row */
     int64_t examples, tokens, targets;
+    int64_t pairs;         /* if above 0, every chosen example is followed by its rejected one */
     int64_t split;         /* documents cut into several examples, which loses nothing */
     int64_t truncated;     /* rows kept without their tokens past seq_len */
     int64_t skipped;       /* rows left out for having no target within seq_len */

@@ -49,12 +49,18 @@ typedef struct {
     int64_t steps;                          /* of the whole run */
     int64_t first_step, last_step;          /* that this call is to take */
     int64_t parameters, adapter_parameters; /* the second is 0 if the whole model is trained */
-    int64_t examples, held_out;             /* the first does not include the second */
+    int64_t examples, held_out;             /* the first does not include the second; a pair is one */
     const iso_data_stats *data;             /* of the files that the examples come from */
     int64_t steps_per_epoch;
     int batch_size, seq_len;
     double learning_rate; /* at its peak */
 } iso_run_plan;
+
+/* Means over preference pairs. A reward is beta times an answer's log-probability less the reference's. */
+typedef struct {
+    double chosen, rejected;
+    double accuracy; /* the share of pairs whose chosen answer has the higher reward */
+} iso_rewards;
 
 /* One line of log.jsonl, and the time that it took. */
 typedef struct {
@@ -66,6 +72,8 @@ typedef struct {
     double eval_loss; /* on the held-out examples after this step, if `evaluated` */
     char digest[65];
     double seconds; /* of the update alone; never stored */
+    bool paired;    /* the run is DPO, and has rewards */
+    iso_rewards rewards, eval_rewards;
 } iso_run_step;
 
 /* Any of these may be NULL. All are called on the caller's thread. */

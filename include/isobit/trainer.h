@@ -71,6 +71,10 @@ ISO_API iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *do
 ISO_API iso_status iso_trainer_evaluate(iso_trainer *trainer, const iso_document *documents, int count,
                                         iso_step_result *result);
 
+/* The same with the model's adapter switched off. */
+ISO_API iso_status iso_trainer_evaluate_base(iso_trainer *trainer, const iso_document *documents, int count,
+                                             iso_step_result *result);
+
 /* Each is one safetensors file under the trained tensors' usual names, with nothing rounded.
  * The first three and the step's number are all that a run needs to go on. */
 typedef enum { ISO_STATE_WEIGHTS, ISO_STATE_MOMENT1, ISO_STATE_MOMENT2, ISO_STATE_GRADIENTS } iso_state;

@@ -1,7 +1,7 @@
 """Train, fine-tune and run neural networks, with the same bits on every machine."""
 
 from isobit import _binding
-from isobit.callbacks import Callback, Plan, Step
+from isobit.callbacks import Callback, Plan, Rewards, Step
 from isobit.errors import (
     DeviceError,
     DivergedError,
@@ -37,6 +37,7 @@ __all__ = [
     "Model",
     "NoMemoryError",
     "Plan",
+    "Rewards",
     "Run",
     "Runtime",
     "Setting",

@@ -36,6 +36,15 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Rewards:
+    """DPO's means over pairs. `accuracy` is the share whose chosen answer has the higher reward."""
+
+    chosen: float
+    rejected: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
 class Step:
     """A line of log.jsonl, and the time that its update took."""
 
@@ -48,6 +57,8 @@ class Step:
     eval_loss: float | None
     digest: str
     seconds: float
+    rewards: Rewards | None = None
+    eval_rewards: Rewards | None = None
 
 
 class Callback:
@@ -96,7 +107,13 @@ class Audience:
             callback.on_start(unpack(Plan, plan))
 
     def _step(self, row: Any) -> None:
-        step = unpack(Step, row, eval_loss=row.eval_loss if row.evaluated else None)
+        step = unpack(
+            Step,
+            row,
+            eval_loss=row.eval_loss if row.evaluated else None,
+            rewards=unpack(Rewards, row.rewards) if row.paired else None,
+            eval_rewards=unpack(Rewards, row.eval_rewards) if row.paired and row.evaluated else None,
+        )
         self.steps.append(step)
         _log.info("step %d: loss %.4f", step.step, step.loss)
         for callback in self.callbacks:

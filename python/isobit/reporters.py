@@ -14,6 +14,12 @@ def _scalars(step: Step) -> dict[str, float]:
     """Under the names that transformers uses."""
     scalars = {f"train/{name}": getattr(step, name) for name in ("loss", "learning_rate", "grad_norm")}
     scalars["train/tokens_per_second"] = step.tokens / step.seconds
+    for stage, rewards in ("train", step.rewards), ("eval", step.eval_rewards):
+        if rewards:
+            scalars[f"{stage}/rewards/chosen"] = rewards.chosen
+            scalars[f"{stage}/rewards/rejected"] = rewards.rejected
+            scalars[f"{stage}/rewards/margins"] = rewards.chosen - rewards.rejected
+            scalars[f"{stage}/rewards/accuracies"] = rewards.accuracy
     return scalars if step.eval_loss is None else {**scalars, "eval/loss": step.eval_loss}
 
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "run/dpo.h"
 #include "run/files.h"
 
 #define MANIFEST "checkpoint.json"
@@ -206,7 +207,9 @@ static iso_status try_checkpoint(iso_job *job, const char *run, const iso_log *l
     if (!status)
         status = check_step(folder, manifest, log, step);
     if (!status) {
-        status = load_state(job, folder, manifest);
+        status = iso_dpo_keep_reference(job, step + 1);
+        if (!status)
+            status = load_state(job, folder, manifest);
         *restored = step;
     } else if (status == ISO_MISMATCH || status == ISO_INVALID) {
         iso_job_notice(job, "passing over the checkpoint of step %" PRId64 ": %s", step, iso_error_message());

@@ -86,6 +86,13 @@ const iso_field iso_fields[] = {
     {REAL(lora_dropout, 0, 1), {"lora-dropout", ISO_ROLE_RECIPE, "0", NULL,
         "only 0 is implemented; it overrides the dropout that an --adapter asks for"}},
 
+    {TEXT(data.objective), {"objective", ISO_ROLE_RECIPE, "sft|dpo", NULL,
+        "what to train for (default: dpo if the rows have chosen and rejected columns)"}},
+    {REAL(beta, 1e-9, 1e9), {"beta", ISO_ROLE_RECIPE, "X", NULL,
+        "how closely DPO keeps to the starting model (default 0.1)", {"dpo-beta"}}},
+    {TEXT(loss_type), {"loss-type", ISO_ROLE_RECIPE, "sigmoid|hinge|ipo", NULL,
+        "DPO's loss (default sigmoid)"}},
+
     {REAL(eval_split, 0, INT_MAX), {"eval-split", ISO_ROLE_RECIPE, "X", NULL,
         "hold out this many examples, or this share if below 1", {"test-size"}}, "eval-data"},
     {INT(eval_every, 0, INT_MAX), {"eval-every", ISO_ROLE_RECIPE, "N", NULL,

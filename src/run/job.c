@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "formats/adapter.h"
 #include "formats/safetensors.h"
+#include "run/dpo.h"
 #include "run/schedule.h"
 #include "runtime/runtime.h"
 
@@ -56,6 +57,7 @@ iso_status iso_job_open(iso_job *job, const iso_settings *settings, const iso_ru
 void iso_job_close(iso_job *job)
 {
     free(job->documents);
+    iso_dpo_close(job->dpo);
     iso_trainer_close(job->trainer);
     iso_order_close(&job->order);
     iso_data_close(job->eval_data);
@@ -98,6 +100,12 @@ static iso_status open_data(iso_job *job)
     return ISO_OK;
 }
 
+static int64_t count_examples(const iso_data *data)
+{
+    const int64_t pairs = iso_data_statistics(data)->pairs;
+    return pairs ? pairs : iso_data_count(data);
+}
+
 iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
 {
     iso_recipe *recipe = &job->recipe;
@@ -107,17 +115,21 @@ iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
         recipe->trainer.seq_len = ISO_MIN(ISO_DEFAULT_SEQ_LEN, model.max_positions);
     recipe->data.threads = runtime->threads;
     ISO_TRY(open_data(job));
-    ISO_TRY(iso_order_open(recipe, iso_data_count(job->data), &job->order));
-    job->held_out = job->eval_data ? iso_data_count(job->eval_data) : job->order.held_count;
+    ISO_TRY(iso_dpo_settle(job));
+    ISO_TRY(iso_order_open(recipe, count_examples(job->data), &job->order));
+    job->held_out = job->eval_data ? count_examples(job->eval_data) : job->order.held_count;
     return iso_settle_schedule(recipe, model.parameters, job->order.count, job->held_out);
 }
 
 iso_status iso_job_open_trainer(iso_job *job)
 {
-    job->documents = calloc(job->recipe.trainer.batch_size, sizeof *job->documents);
+    iso_trainer_options options = job->recipe.trainer;
+    if (iso_data_statistics(job->data)->pairs)
+        ISO_TRY(iso_dpo_open(job, &options));
+    job->documents = calloc(options.batch_size, sizeof *job->documents);
     if (!job->documents)
         return iso_no_memory();
-    return iso_trainer_open(job->model, &job->recipe.trainer, &job->trainer);
+    return iso_trainer_open(job->model, &options, &job->trainer);
 }
 
 void iso_job_announce(const iso_job *job, int64_t first_step, int64_t last_step)
@@ -163,22 +175,28 @@ static iso_document document_at(const iso_data *data, int64_t index)
     return (iso_document){example.ids, example.is_target, example.length};
 }
 
-iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row)
+static iso_status step_on_documents(iso_job *job, iso_run_step *row, iso_step_result *result)
 {
-    const double start = iso_seconds(), rate = iso_learning_rate(&job->recipe, step);
     const int64_t *examples;
-    const int count = iso_order_batch(&job->order, step, &examples);
+    const int count = iso_order_batch(&job->order, row->step, &examples);
     for (int i = 0; i < count; i++)
         job->documents[i] = document_at(job->data, examples[i]);
+    ISO_TRY(iso_trainer_step(job->trainer, job->documents, count, row->step, row->learning_rate, result));
+    row->loss = result->loss;
+    return ISO_OK;
+}
+
+iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row)
+{
+    ISO_TRY(iso_dpo_keep_reference(job, step));
+    const double start = iso_seconds();
+    *row = (iso_run_step){.step = step, .learning_rate = iso_learning_rate(&job->recipe, step)};
     iso_step_result result;
-    ISO_TRY(iso_trainer_step(job->trainer, job->documents, count, step, rate, &result));
-    *row = (iso_run_step){.step = step,
-                          .loss = result.loss,
-                          .learning_rate = rate,
-                          .grad_norm = result.grad_norm,
-                          .tokens = result.tokens,
-                          .targets = result.targets,
-                          .seconds = iso_seconds() - start};
+    ISO_TRY((job->dpo ? iso_dpo_step : step_on_documents)(job, row, &result));
+    row->grad_norm = result.grad_norm;
+    row->tokens = result.tokens;
+    row->targets = result.targets;
+    row->seconds = iso_seconds() - start;
     memcpy(row->digest, result.digest, sizeof row->digest);
     return ISO_OK;
 }
@@ -189,22 +207,28 @@ bool iso_job_evaluates(const iso_job *job, int64_t step)
     return job->held_out && (step == job->recipe.steps || (every && step % every == 0));
 }
 
-static iso_document held_out_document(const iso_job *job, int64_t index)
+int64_t iso_job_held_out(const iso_job *job, int64_t index)
 {
-    return job->eval_data ? document_at(job->eval_data, index)
-                          : document_at(job->data, job->order.examples[job->order.count + index]);
+    return job->eval_data ? index : job->order.examples[job->order.count + index];
 }
 
-iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
+iso_status iso_job_may_evaluate(const iso_job *job, int64_t step)
 {
+    return iso_job_should_stop(job)
+               ? iso_fail(ISO_STOPPED, "stopped in the evaluation after step %" PRId64, step)
+               : ISO_OK;
+}
+
+static iso_status evaluate_documents(iso_job *job, iso_run_step *row)
+{
+    const iso_data *data = job->eval_data ? job->eval_data : job->data;
     double sum = 0;
     int64_t targets = 0;
     for (int64_t done = 0; done < job->held_out;) {
-        if (iso_job_should_stop(job))
-            return iso_fail(ISO_STOPPED, "stopped in the evaluation after step %" PRId64, row->step);
+        ISO_TRY(iso_job_may_evaluate(job, row->step));
         int count = 0;
         while (count < job->recipe.trainer.batch_size && done < job->held_out)
-            job->documents[count++] = held_out_document(job, done++);
+            job->documents[count++] = document_at(data, iso_job_held_out(job, done++));
         iso_step_result result;
         ISO_TRY(iso_trainer_evaluate(job->trainer, job->documents, count, &result));
         for (int64_t i = 0; i < result.targets; i++)
@@ -213,9 +237,15 @@ iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
         if (job->callbacks.evaluate)
             job->callbacks.evaluate(job->callbacks.context, done, job->held_out);
     }
-    if (!isfinite(sum))
-        return iso_fail(ISO_DIVERGED, "the held-out loss after step %" PRId64 " is not finite", row->step);
     row->eval_loss = sum / (double)targets;
+    return ISO_OK;
+}
+
+iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
+{
+    ISO_TRY((job->dpo ? iso_dpo_evaluate : evaluate_documents)(job, row));
+    if (!isfinite(row->eval_loss))
+        return iso_fail(ISO_DIVERGED, "the held-out loss after step %" PRId64 " is not finite", row->step);
     row->evaluated = true;
     return ISO_OK;
 }

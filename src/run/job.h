@@ -5,6 +5,8 @@
 #include "run/order.h"
 #include "run/recipe.h"
 
+typedef struct iso_dpo iso_dpo;
+
 typedef struct {
     iso_recipe recipe; /* settled */
     iso_run_callbacks callbacks;
@@ -17,6 +19,8 @@ typedef struct {
     int64_t held_out;
     iso_trainer *trainer;
     iso_document *documents;
+    iso_dpo *dpo;      /* NULL unless the examples are pairs */
+    int64_t last_step; /* 0, or where a replay ends */
 } iso_job;
 
 /* Reads the settings and nothing else. Close `job` on failure too. `callbacks` may be NULL. */
@@ -38,6 +42,11 @@ bool iso_job_should_stop(const iso_job *job);
 iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row);
 
 bool iso_job_evaluates(const iso_job *job, int64_t step);
+
+/* The place of a held-out example in its data set. */
+int64_t iso_job_held_out(const iso_job *job, int64_t index);
+/* Asks the callbacks before a held-out batch. */
+iso_status iso_job_may_evaluate(const iso_job *job, int64_t step);
 
 /* Adds the held-out loss to `row`. Returns ISO_STOPPED, without it, if the callbacks ask. */
 iso_status iso_job_evaluate(iso_job *job, iso_run_step *row);

@@ -11,15 +11,44 @@
 #include "formats/json.h"
 #include "run/number.h"
 
-enum { STEP, LOSS, GRAD_NORM, LEARNING_RATE, TOKENS, TARGETS, EVAL_LOSS, DIGEST, COLUMNS };
+/* An iso_rewards takes three columns. */
+enum {
+    STEP,
+    LOSS,
+    GRAD_NORM,
+    LEARNING_RATE,
+    TOKENS,
+    TARGETS,
+    REWARDS,
+    EVAL_LOSS = REWARDS + 3,
+    EVAL_REWARDS,
+    DIGEST = EVAL_REWARDS + 3,
+    COLUMNS
+};
 
-static const char *const COLUMN_NAMES[COLUMNS] = {"step",   "loss",    "grad_norm", "learning_rate",
-                                                  "tokens", "targets", "eval_loss", "digest"};
+static const char *const COLUMN_NAMES[COLUMNS] = {
+    "step",          "loss",      "grad_norm",          "learning_rate",
+    "tokens",        "targets",   "chosen_reward",      "rejected_reward",
+    "accuracy",      "eval_loss", "eval_chosen_reward", "eval_rejected_reward",
+    "eval_accuracy", "digest"};
 
 /* Each value as JSON; empty if the row lacks it. */
 typedef struct {
     char at[COLUMNS][ISO_SHA256_HEX + 2];
 } cells;
+
+static void spell_rewards(cells *text, int first, const iso_rewards *rewards)
+{
+    iso_double_text(text->at[first], rewards->chosen);
+    iso_double_text(text->at[first + 1], rewards->rejected);
+    iso_double_text(text->at[first + 2], rewards->accuracy);
+}
+
+static bool unpack_rewards(json_t *object, int first, iso_rewards *rewards)
+{
+    return !json_unpack(object, "{sF sF sF}", COLUMN_NAMES[first], &rewards->chosen, COLUMN_NAMES[first + 1],
+                        &rewards->rejected, COLUMN_NAMES[first + 2], &rewards->accuracy);
+}
 
 static cells spell_row(const iso_run_step *row)
 {
@@ -32,6 +61,10 @@ static cells spell_row(const iso_run_step *row)
     snprintf(text.at[TARGETS], sizeof *text.at, "%" PRId64, row->targets);
     if (row->evaluated)
         iso_double_text(text.at[EVAL_LOSS], row->eval_loss);
+    if (row->paired)
+        spell_rewards(&text, REWARDS, &row->rewards);
+    if (row->paired && row->evaluated)
+        spell_rewards(&text, EVAL_REWARDS, &row->eval_rewards);
     snprintf(text.at[DIGEST], sizeof *text.at, "\"%s\"", row->digest);
     return text;
 }
@@ -77,7 +110,8 @@ static bool unpack_row(json_t *object, iso_run_step *row)
     row->targets = targets;
     row->evaluated = json_object_get(object, "eval_loss") != NULL;
     memcpy(row->digest, digest, sizeof row->digest);
-    return true;
+    row->paired = unpack_rewards(object, REWARDS, &row->rewards);
+    return !row->paired || !row->evaluated || unpack_rewards(object, EVAL_REWARDS, &row->eval_rewards);
 }
 
 static iso_status read_lines(iso_log *log, const iso_mapping *file)

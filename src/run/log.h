@@ -32,7 +32,7 @@ iso_status iso_log_sync(iso_log *log);
 /* The step with the lowest held-out loss, the earliest of equals; 0 if none was evaluated. */
 int64_t iso_log_best(const iso_log *log);
 
-enum { ISO_ROW_TEXT = 640 };
+enum { ISO_ROW_TEXT = 1280 };
 
 /* Whether two rows of a step differ. If so, `text` receives such as "loss 2.5 against 2.25; ...".
  * A held-out loss that only one of them has does not count. */

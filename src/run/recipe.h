@@ -26,6 +26,9 @@ typedef struct {
     double learning_rate, warmup_steps, warmup_ratio;
     iso_schedule schedule;
 
+    double beta; /* set for DPO alone */
+    const char *loss_type;
+
     double eval_split;
     int eval_every;
 

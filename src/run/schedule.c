@@ -10,7 +10,7 @@
 
 /* Larger models want smaller rates, and 1 / sqrt(parameters) follows the published recipes: 1e-4 at 135
  * million, 3e-5 at a billion, 1e-5 at 8 billion. Weights that start random take ten times as much, and so do
- * adapters. */
+ * adapters. DPO takes a twentieth. */
 static double default_rate(const iso_recipe *recipe, int64_t parameters)
 {
     static const double ROUND_RATES[] = {3e-3, 2e-3, 1e-3, 5e-4, 3e-4, 2e-4, 1e-4, 5e-5, 3e-5, 2e-5, 1e-5};
@@ -19,7 +19,7 @@ static double default_rate(const iso_recipe *recipe, int64_t parameters)
     size_t i = 0;
     while (i + 1 < ISO_COUNT(ROUND_RATES) && ideal * ideal < ROUND_RATES[i] * ROUND_RATES[i + 1])
         i++;
-    return ROUND_RATES[i];
+    return ROUND_RATES[i] / (recipe->beta == ISO_UNSET ? 1 : 20);
 }
 
 static iso_status settle_length(iso_recipe *recipe, int64_t examples)

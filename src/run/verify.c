@@ -163,6 +163,7 @@ static iso_status verify(replay *run, iso_runtime *runtime, const iso_verify_opt
                         "--from and --to must be in order, and within the log's %" PRId64 " steps", logged);
     ISO_TRY(gather_settings(run, options->settings));
     ISO_TRY(iso_job_open(&run->job, run->settings, callbacks));
+    run->job.last_step = last;
     ISO_TRY(check_inputs(run, runtime));
     ISO_TRY(check_outputs(run));
     ISO_TRY(iso_job_open_trainer(&run->job));

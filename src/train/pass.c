@@ -64,8 +64,9 @@ static int head_rows(const iso_model *model)
 }
 
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
-                    const iso_buffer *rope, bool differentiated)
+                    const iso_buffer *rope, iso_pass_kind kind)
 {
+    const bool differentiated = kind == ISO_PASS_TRAINS;
     const int bin_rows = ISO_ROUND_UP(options->seq_len, ISO_BLOCK), rows = options->micro_batch * bin_rows;
     const int group_bins = ISO_CEIL_DIV(options->batch_size, options->groups);
     const int chunk_rows = ISO_MIN(rows, head_rows(model));
@@ -79,8 +80,13 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
                            : ISO_CEIL_DIV(rows, chunk_rows);
 
     iso_graph *g = &pass->llama.plan.graph;
-    const iso_llama_shape shape = {rows, options->batch_size, options->seq_len,
-                                   rope, differentiated,      options->recompute};
+    const iso_llama_shape shape = {rows,
+                                   options->batch_size,
+                                   options->seq_len,
+                                   rope,
+                                   differentiated,
+                                   options->recompute,
+                                   .without_adapter = kind == ISO_PASS_SCORES_BASE};
     iso_tensor *hidden = iso_llama_body(&pass->llama, model, shape);
     const uint32_t sites = g->sites;
     g->cuts_groups = !pass->chunks_hold_groups;

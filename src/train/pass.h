@@ -23,9 +23,11 @@ typedef struct {
     ISO_ARRAY(float) early_log_probs;      /* the same, for options->weigh */
 } iso_pass;
 
+typedef enum { ISO_PASS_TRAINS, ISO_PASS_SCORES, ISO_PASS_SCORES_BASE } iso_pass_kind;
+
 /* Builds the graph for options->micro_batch bins. Errors stick to the graph. */
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
-                    const iso_buffer *rope, bool differentiated);
+                    const iso_buffer *rope, iso_pass_kind kind);
 void iso_pass_free(iso_pass *pass);
 
 /* The end of the pass that starts with bin `first`. */

@@ -24,7 +24,7 @@ struct iso_trainer {
     iso_trainer_options options;
     iso_buffer rope;
     ISO_ARRAY(trained) trained;
-    iso_pass training, evaluation;
+    iso_pass training, evaluation, base_evaluation;
     iso_tensor *constants, *squares, *clip;
     iso_bins bins;
     ISO_ARRAY(float) digested; /* the log-probs, then the gradients' sums of squares */
@@ -126,7 +126,7 @@ static iso_status plan_training(iso_trainer *t)
 {
     iso_graph *g = &t->training.llama.plan.graph;
     iso_pass_free(&t->training);
-    iso_pass_build(&t->training, t->model, &t->options, &t->rope, true);
+    iso_pass_build(&t->training, t->model, &t->options, &t->rope, ISO_PASS_TRAINS);
     ISO_TRY(g->status);
     g->repeated = repeats(t) ? g->nodes.count : 0;
     iso_tensor **gradients = calloc(t->trained.count, sizeof(iso_tensor *));
@@ -225,6 +225,7 @@ void iso_trainer_close(iso_trainer *trainer)
 {
     if (!trainer)
         return;
+    iso_pass_free(&trainer->base_evaluation);
     iso_pass_free(&trainer->evaluation);
     iso_pass_free(&trainer->training);
     for (trained *entry = trainer->trained.items; entry < trainer->trained.items + trainer->trained.count;
@@ -295,15 +296,14 @@ iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents,
     return iso_sha256(trainer->digested.items, (result->targets + chunks) * sizeof(float), result->digest);
 }
 
-static iso_status plan_evaluation(iso_trainer *t)
+static iso_status plan_evaluation(iso_trainer *t, iso_pass *pass, iso_pass_kind kind)
 {
-    iso_pass_build(&t->evaluation, t->model, &t->options, &t->rope, false);
-    iso_status status = iso_plan_make(&t->evaluation.llama.plan, t->model->runtime);
+    iso_pass_build(pass, t->model, &t->options, &t->rope, kind);
+    iso_status status = iso_plan_make(&pass->llama.plan, t->model->runtime);
     if (!status)
-        status = iso_plan_load(&t->evaluation.llama.plan,
-                               t->options.keep_gradients ? NULL : &t->training.llama.plan);
+        status = iso_plan_load(&pass->llama.plan, t->options.keep_gradients ? NULL : &t->training.llama.plan);
     if (status)
-        iso_pass_free(&t->evaluation);
+        iso_pass_free(pass);
     return status;
 }
 
@@ -312,8 +312,18 @@ iso_status iso_trainer_evaluate(iso_trainer *trainer, const iso_document *docume
 {
     ISO_DEFAULT_FLOATS;
     if (!trainer->evaluation.bins)
-        ISO_TRY(plan_evaluation(trainer));
+        ISO_TRY(plan_evaluation(trainer, &trainer->evaluation, ISO_PASS_SCORES));
     return run_documents(trainer, &trainer->evaluation, ISO_LAST_PART, documents, count, 0, result);
+}
+
+iso_status iso_trainer_evaluate_base(iso_trainer *trainer, const iso_document *documents, int count,
+                                     iso_step_result *result)
+{
+    ISO_DEFAULT_FLOATS;
+    ISO_TRY(iso_check_adapter_switch(trainer->model));
+    if (!trainer->base_evaluation.bins)
+        ISO_TRY(plan_evaluation(trainer, &trainer->base_evaluation, ISO_PASS_SCORES_BASE));
+    return run_documents(trainer, &trainer->base_evaluation, ISO_LAST_PART, documents, count, 0, result);
 }
 
 /* The caller frees `shadows`. */

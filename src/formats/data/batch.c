@@ -46,12 +46,12 @@ static iso_status run_job(const iso_batch *batch, iso_job *job)
     iso_record *record = &job->record;
     if (!batch->plain_text && !record->row)
         ISO_TRY(iso_json_parse(record->bytes, record->size, batch->path, record->line, &record->row));
-    iso_status status = batch->plain_text ? read_piece(batch->context, record, &job->document)
-                                          : iso_row_to_document(batch->context, record->row, &job->document);
+    iso_status status = batch->plain_text ? read_piece(batch->context, record, job->documents)
+                                          : iso_row_to_document(batch->context, record->row, job->documents);
     json_decref(record->row);
     record->row = NULL;
-    if (!status)
-        status = check_document(batch, &job->document.ids);
+    for (int i = 0; !status && i <= job->documents->has_rival; i++)
+        status = check_document(batch, &job->documents[i].ids);
     return status ? iso_fail(status, "%s:%" PRId64 ": %s", batch->path, record->line, iso_error_message())
                   : ISO_OK;
 }
@@ -105,8 +105,10 @@ void iso_batch_clear(iso_batch *batch)
     for (size_t i = 0; i < batch->jobs.count; i++) {
         iso_job *job = &batch->jobs.items[i];
         json_decref(job->record.row);
-        free(job->document.ids.items);
-        free(job->document.is_target.items);
+        for (size_t side = 0; side < ISO_COUNT(job->documents); side++) {
+            free(job->documents[side].ids.items);
+            free(job->documents[side].is_target.items);
+        }
         free(job->message);
     }
     batch->jobs.count = 0;

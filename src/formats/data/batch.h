@@ -7,7 +7,7 @@
 
 typedef struct {
     iso_record record;
-    iso_row_tokens document;
+    iso_row_tokens documents[2]; /* the second is a pair's rejected answer */
     iso_status status;
     char *message; /* of a failure, since error messages belong to the thread that raised them */
 } iso_job;

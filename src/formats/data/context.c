@@ -41,6 +41,18 @@ static iso_status read_choices(iso_row_context *context, const char *loss_on, co
     return ISO_OK;
 }
 
+static iso_status check_objective(const iso_data_options *options)
+{
+    if (!options->objective || !strcmp(options->objective, "sft"))
+        return ISO_OK;
+    if (strcmp(options->objective, "dpo") != 0)
+        return iso_fail(ISO_INVALID, "--objective is \"%s\"; use sft or dpo", options->objective);
+    if (options->text_column || options->completion_column || options->whole_rows)
+        return iso_fail(ISO_INVALID,
+                        "--objective dpo reads the columns \"chosen\" and \"rejected\", for training alone");
+    return ISO_OK;
+}
+
 static iso_status list_specials(iso_row_context *context)
 {
     for (int32_t id = 0; id < iso_tokenizer_size(context->tokenizer); id++) {
@@ -65,6 +77,7 @@ iso_status iso_row_context_open(iso_row_context *context, const iso_data_options
                         options->seq_len);
     if (options->text_column && (options->prompt_column || options->completion_column))
         return iso_fail(ISO_INVALID, "pass either --text-column, or --prompt-column and --completion-column");
+    ISO_TRY(check_objective(options));
     ISO_TRY(read_choices(context, options->loss_on, options->prompt_style));
     if (tokenizer && !options->parse_special)
         ISO_TRY(list_specials(context));

@@ -1,5 +1,6 @@
 #include "formats/data/cutter.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -62,28 +63,61 @@ static iso_status drain(iso_cutter *cutter, const iso_batch *batch, bool row_end
     return ISO_OK;
 }
 
+static iso_status add_document(iso_cutter *cutter, const iso_batch *batch, const iso_row_tokens *document,
+                               bool row_ends)
+{
+    const size_t limit = batch->context->options->seq_len;
+    const bool divisible = batch->plain_text || document->divisible;
+    ISO_TRY(append_tokens(&cutter->rest, document,
+                          divisible ? document->ids.count : ISO_MIN(limit, document->ids.count)));
+    return drain(cutter, batch, row_ends);
+}
+
+static bool keeps_a_target(const iso_row_tokens *document, size_t limit)
+{
+    const size_t length = ISO_MIN(limit, document->ids.count);
+    return length > 1 && memchr(document->is_target.items + 1, true, length - 1);
+}
+
+/* Both answers are stored, or neither. */
+static iso_status add_pair(iso_cutter *cutter, const iso_batch *batch, const iso_row_tokens answers[2])
+{
+    const size_t limit = batch->context->options->seq_len;
+    if (!keeps_a_target(&answers[0], limit) || !keeps_a_target(&answers[1], limit))
+        return ISO_OK;
+    cutter->stats->pairs++;
+    ISO_TRY(add_document(cutter, batch, &answers[0], true));
+    return add_document(cutter, batch, &answers[1], true);
+}
+
 static iso_status add_job(iso_cutter *cutter, const iso_batch *batch, const iso_job *job)
 {
-    const iso_row_tokens *document = &job->document;
-    const size_t limit = batch->context->options->seq_len;
-    const bool truncated = !batch->plain_text && !document->divisible && document->ids.count > limit;
+    const iso_row_tokens *document = job->documents;
     const bool row_ends = !batch->plain_text || job->record.last;
+    if (cutter->stats->rows && cutter->pairs != document->has_rival)
+        return iso_fail(ISO_INVALID,
+                        "%s:%" PRId64
+                        ": the row %s \"chosen\" and \"rejected\", unlike the rows before it; a "
+                        "data set holds either pairs or other rows",
+                        batch->path, job->record.line, cutter->pairs ? "lacks one of" : "has");
+    cutter->pairs = document->has_rival;
     if (!batch->plain_text || job->record.first) {
         cutter->line = job->record.line;
         cutter->row_tokens = 0;
         cutter->stored_before_row = cutter->stored;
         cutter->rest.spelled = false;
     }
-    cutter->row_tokens += (int64_t)document->ids.count;
-    ISO_TRY(append_tokens(&cutter->rest, document, truncated ? limit : document->ids.count));
-    ISO_TRY(drain(cutter, batch, row_ends));
+    cutter->row_tokens += (int64_t)ISO_MAX(document[0].ids.count, document[1].ids.count);
+    ISO_TRY(cutter->pairs ? add_pair(cutter, batch, document)
+                          : add_document(cutter, batch, document, row_ends));
     if (row_ends) {
         iso_data_stats *stats = cutter->stats;
         const int64_t examples = cutter->stored - cutter->stored_before_row;
         stats->rows++;
         stats->skipped += !examples;
-        stats->split += examples > 1;
-        stats->truncated += examples && truncated;
+        stats->split += examples > 1 && !cutter->pairs;
+        stats->truncated += examples && !batch->plain_text && !document->divisible &&
+                            cutter->row_tokens > batch->context->options->seq_len;
         stats->spelled += cutter->rest.spelled;
         stats->empty_answers += document->empty_answer;
         stats->plain_prompts += document->plain_prompt;

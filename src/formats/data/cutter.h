@@ -9,6 +9,7 @@ typedef struct {
     iso_store *store;
     iso_data_stats *stats;
     int64_t stored;
+    bool pairs; /* the rows so far are */
     /* The row being cut. Only plain text, which comes in pieces, keeps tokens here between calls. */
     iso_row_tokens rest;
     int64_t line, row_tokens, stored_before_row;

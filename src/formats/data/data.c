@@ -49,7 +49,8 @@ static iso_status choose_reader(iso_reader *reader, next_record **next)
         return ISO_OK;
     }
     *next = iso_next_text_piece;
-    if (options->text_column || options->prompt_column || options->completion_column)
+    if (options->text_column || options->prompt_column || options->completion_column ||
+        (options->objective && !strcmp(options->objective, "dpo")))
         return iso_fail(ISO_INVALID,
                         "%s is read as plain text, which has no columns; pass --data-format csv or jsonl",
                         reader->path);

@@ -88,10 +88,15 @@ static iso_status find_kind(const iso_data_options *options, json_t *row, row_ki
 {
     if (!json_is_object(row))
         return iso_fail(ISO_INVALID, "a row must be an object, such as {\"text\": \"...\"}");
-    const bool chosen = options->text_column || options->prompt_column || options->completion_column;
+    const bool insists = options->objective && !strcmp(options->objective, "dpo");
+    const bool may_pair =
+        !options->objective && !options->whole_rows && !options->text_column && !options->completion_column;
+    *kind = (row_kind){"chosen", "rejected", iso_read_pair_row};
+    const bool pairs = insists || (may_pair && iso_column(row, kind->first) && iso_column(row, kind->second));
+    const bool chosen = pairs || options->text_column || options->prompt_column || options->completion_column;
     if (options->text_column)
         *kind = (row_kind){options->text_column, NULL, iso_read_text_row};
-    else if (chosen)
+    else if (chosen && !pairs)
         *kind = (row_kind){options->prompt_column ? options->prompt_column : "prompt",
                            options->completion_column ? options->completion_column : "completion",
                            iso_read_completion_row};
@@ -109,7 +114,8 @@ static iso_status find_kind(const iso_data_options *options, json_t *row, row_ki
     return iso_fail(
         ISO_INVALID,
         "the row has %s, but needs \"text\", \"messages\", \"prompt\" and \"completion\", \"conversations\", "
-        "\"instruction\" and \"output\", or \"input_ids\"; name other columns with --text-column, or with "
+        "\"instruction\" and \"output\", \"chosen\" and \"rejected\", or \"input_ids\"; name other columns "
+        "with --text-column, or with "
         "--prompt-column and --completion-column",
         columns);
 }
@@ -120,7 +126,7 @@ iso_status iso_check_columns(const iso_data_options *options, json_t *row)
     return find_kind(options, row, &kind);
 }
 
-iso_status iso_row_to_document(const iso_row_context *context, json_t *row, iso_row_tokens *document)
+iso_status iso_row_to_document(const iso_row_context *context, json_t *row, iso_row_tokens document[2])
 {
     row_kind kind;
     ISO_TRY(find_kind(context->options, row, &kind));

@@ -15,7 +15,9 @@ typedef struct {
     bool divisible;      /* a long one is cut into several examples, not truncated */
     bool spelled;        /* its text holds the spelling of a special token */
     bool empty_answer;
-    bool plain_prompt; /* it was joined as plain text by default, although there is a template */
+    bool has_rival;      /* it is a chosen answer, and the next document is the rejected one */
+    bool joined_plainly; /* all that follows its prompt is a target */
+    bool plain_prompt;   /* it was joined as plain text by default, although there is a template */
 } iso_row_tokens;
 
 typedef enum { ISO_LOSS_ANSWERS, ISO_LOSS_LAST_ANSWER, ISO_LOSS_ALL } iso_loss_on;
@@ -40,7 +42,8 @@ void iso_row_context_close(iso_row_context *context);
 
 /* The messages of these calls leave out the file and line. */
 iso_status iso_check_columns(const iso_data_options *options, json_t *row);
-iso_status iso_row_to_document(const iso_row_context *context, json_t *row, iso_row_tokens *document);
+/* May change the row. Only a pair fills the second document. */
+iso_status iso_row_to_document(const iso_row_context *context, json_t *row, iso_row_tokens document[2]);
 
 /* ---- Shared by the kinds of row ---- */
 
@@ -67,6 +70,6 @@ typedef iso_status iso_row_reader(const iso_row_context *context, json_t *row, c
                                   const char *second, iso_row_tokens *document);
 
 iso_row_reader iso_read_ids_row, iso_read_text_row, iso_read_completion_row, iso_read_messages_row,
-    iso_read_alpaca_row;
+    iso_read_alpaca_row, iso_read_pair_row;
 
 #endif

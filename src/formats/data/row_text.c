@@ -29,6 +29,7 @@ iso_status iso_plain_document(const iso_row_context *context, const iso_text *te
 {
     ISO_TRY(encode(context, text->items, text->count, &document->ids));
     document->spelled = iso_spells_special(context, text->items, text->count);
+    document->joined_plainly = true;
     /* Tokens can merge across the prompt's end, so the answer starts where the two encodings part. */
     iso_ids prompt = {0};
     const iso_status status = encode(context, text->items, prompt_length, &prompt);
