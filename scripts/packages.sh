@@ -8,7 +8,7 @@ entries() {
     case $1 in
     build)
         echo gcc:cc libc6-dev cmake:cmake ninja-build:ninja pkg-config:pkg-config ca-certificates \
-            libjansson-dev libpcre2-dev libutf8proc-dev libssl-dev libpopt-dev libcsv-dev
+            libjansson-dev libpcre2-dev libutf8proc-dev libssl-dev libpopt-dev libcsv-dev libxxhash-dev
         # Its three flavours conflict, and any will do.
         pkg-config --exists libcurl 2>/dev/null || echo libcurl4-openssl-dev
         ;;

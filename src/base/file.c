@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -82,6 +83,21 @@ iso_status iso_remove_file(const char *path)
     return unlink(path) == 0 || errno == ENOENT ? ISO_OK : iso_system_failure("remove", path);
 }
 
+static int64_t nanoseconds(struct timespec time)
+{
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + time.tv_nsec);
+}
+
+static iso_stamp stamp_of(const struct stat *about)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    const int64_t changed = nanoseconds(about->st_ctim),
+                  tick = about->st_ctim.tv_nsec ? 20000000 : 2000000000;
+    return (iso_stamp){{about->st_dev, about->st_ino, about->st_size, nanoseconds(about->st_mtim), changed},
+                       nanoseconds(now) - tick > changed};
+}
+
 static iso_status map_descriptor(int descriptor, const char *path, iso_mapping *mapping)
 {
     struct stat about;
@@ -93,7 +109,7 @@ static iso_status map_descriptor(int descriptor, const char *path, iso_mapping *
     const void *data = about.st_size ? mmap(NULL, about.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : "";
     if (data == MAP_FAILED)
         return iso_system_failure("map", path);
-    *mapping = (iso_mapping){data, about.st_size};
+    *mapping = (iso_mapping){data, about.st_size, stamp_of(&about)};
     return ISO_OK;
 }
 

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -35,10 +36,18 @@ iso_status iso_make_folders(const char *path);
 /* A file that is already absent is no failure. */
 iso_status iso_remove_file(const char *path);
 
+/* Tells one file, and one state of it, from all others. A change within the same tick of the file system's
+ * clock would not show, so that holds only if the last one had `settled` when the stamp was taken. */
+typedef struct {
+    uint64_t numbers[5];
+    bool settled;
+} iso_stamp;
+
 /* A regular file, read-only. `data` is never NULL once mapped, and no NUL follows it. */
 typedef struct {
     const char *data;
     size_t size;
+    iso_stamp stamp;
 } iso_mapping;
 
 iso_status iso_map_file(const char *path, iso_mapping *mapping);

@@ -164,7 +164,7 @@ static iso_status add_file(iso_safetensors *set, const char *path)
         if (strcmp(name, "__metadata__") == 0)
             continue;
         iso_stored_tensor *tensor = &set->tensors.items[set->tensors.count++];
-        *tensor = (iso_stored_tensor){.name = name, .path = file->path};
+        *tensor = (iso_stored_tensor){.name = name, .path = file->path, .stamp = file->mapping.stamp};
         const iso_status status = read_entry(entry, body, body_size, tensor);
         if (status)
             return iso_fail(status, "%s: tensor \"%s\" %s", path, name, iso_error_message());

@@ -21,6 +21,7 @@ typedef struct {
     /* The reader sets the rest, and the writer ignores it. */
     const char *type_name; /* as the file spells it, such as "BF16" */
     const char *path;      /* of the file that holds the tensor */
+    iso_stamp stamp;       /* of that file */
     const void *data;      /* mapped, and not always aligned */
     size_t count, size;    /* in values and in bytes */
 } iso_stored_tensor;

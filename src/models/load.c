@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "graph/view.h"
-#include "models/model.h"
+#include "models/pack_cache.h"
 #include "ops/ops.h"
 #include "runtime/plan.h"
 
@@ -14,6 +14,7 @@ void iso_model_unload(iso_model *model)
         iso_buffer_free(model->runtime, &model->parameters[i].values);
         iso_buffer_free(model->runtime, &model->parameters[i].pack);
     }
+    iso_unmap_file(&model->cached_packs);
     model->loaded = false;
     model->packed_updates = 0;
 }
@@ -74,6 +75,11 @@ static size_t bytes_as(const iso_model *model, const iso_parameter *p, iso_type 
         &(iso_view){.type = type, .rows = p->rows, .cols = p->cols, .x8 = x8});
 }
 
+size_t iso_pack_bytes(const iso_model *model, const iso_parameter *p)
+{
+    return bytes_as(model, p, ISO_WEIGHT_ROWS);
+}
+
 size_t iso_model_missing_bytes(const iso_model *model)
 {
     size_t bytes = 0;
@@ -82,7 +88,7 @@ size_t iso_model_missing_bytes(const iso_model *model)
         if (iso_values_type(model, p) && !is_mapped(model, p))
             bytes += bytes_as(model, p, iso_values_type(model, p));
         if (iso_holds_pack(model, p))
-            bytes += bytes_as(model, p, ISO_WEIGHT_ROWS);
+            bytes += iso_pack_bytes(model, p);
     }
     return bytes;
 }
@@ -147,7 +153,7 @@ static iso_status run_once(iso_model *model, iso_plan *plan)
     return status;
 }
 
-static iso_status pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
+iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
 {
     iso_plan plan = {.graph.math = model->options.math};
     add_packing(&plan, p, type, source);
@@ -161,8 +167,8 @@ static iso_status allocate_parameter(iso_model *model, iso_parameter *p)
         p->values.data = (void *)p->slices[0].stored->data;
     else if (type)
         ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, type), &p->values));
-    return iso_holds_pack(model, p)
-               ? iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack)
+    return iso_holds_pack(model, p) && !p->pack.data
+               ? iso_buffer_allocate(model->runtime, iso_pack_bytes(model, p), &p->pack)
                : ISO_OK;
 }
 
@@ -179,17 +185,17 @@ static iso_status load_parameter(loader *l, iso_parameter *p)
     const iso_type type = iso_values_type(model, p);
     if (type && !is_mapped(model, p))
         ISO_TRY(upload_values(l, p, type, p->values.data));
-    if (!iso_holds_pack(model, p))
+    if (!p->pack.bytes)
         return ISO_OK;
     if (type)
-        return pack_from(model, p, type, &p->values.data);
+        return iso_pack_from(model, p, type, &p->values.data);
     const size_t bytes = bytes_as(model, p, source_type(p));
     if (l->staging.bytes < bytes || l->staging.bytes > 8 * bytes + (64 << 20)) {
         iso_buffer_free(model->runtime, &l->staging);
         ISO_TRY(iso_buffer_allocate(model->runtime, bytes, &l->staging));
     }
     ISO_TRY(upload_values(l, p, source_type(p), l->staging.data));
-    return pack_from(model, p, source_type(p), &l->staging.data);
+    return iso_pack_from(model, p, source_type(p), &l->staging.data);
 }
 
 iso_status iso_model_load(iso_model *model)
@@ -197,7 +203,8 @@ iso_status iso_model_load(iso_model *model)
     if (model->loaded)
         return ISO_OK;
     loader l = {model, malloc(PIECE * sizeof(float))};
-    iso_status status = l.piece ? ISO_OK : iso_no_memory();
+    iso_pack_cache cache = {0};
+    iso_status status = l.piece ? iso_find_packs(model, &cache) : iso_no_memory();
     for (int i = 0; !status && i < model->parameter_count; i++)
         status = allocate_parameter(model, &model->parameters[i]);
     /* Backwards, so that the head, which needs the most staging, is done while memory is still empty. */
@@ -208,6 +215,9 @@ iso_status iso_model_load(iso_model *model)
     free(l.piece);
     if (status)
         iso_model_unload(model);
+    else
+        iso_keep_packs(model, &cache);
+    free(cache.parts.items);
     model->loaded = !status;
     model->loads++;
     return status;
@@ -221,7 +231,7 @@ iso_status iso_model_prepare_inference(iso_model *model)
     iso_parameter *first = model->parameters, *end = first + model->parameter_count;
     for (iso_parameter *p = first; p < end; p++)
         if (iso_has_pack(model, p) && !p->pack.data)
-            ISO_TRY(iso_buffer_allocate(model->runtime, bytes_as(model, p, ISO_WEIGHT_ROWS), &p->pack));
+            ISO_TRY(iso_buffer_allocate(model->runtime, iso_pack_bytes(model, p), &p->pack));
     iso_plan plan = {.graph.math = model->options.math};
     for (iso_parameter *p = first; p < end; p++)
         if (p->trained && iso_has_pack(model, p))

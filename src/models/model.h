@@ -62,8 +62,9 @@ struct iso_model {
     iso_parameter *embedding, *final_norm, *head;
     iso_layer *layers;
     bool loaded;
-    int64_t loads;   /* each gives the parameters new addresses */
-    int64_t updates; /* whoever changes a trained value raises this */
+    iso_mapping cached_packs; /* what the packs without bytes of their own point into */
+    int64_t loads;            /* each gives the parameters new addresses */
+    int64_t updates;          /* whoever changes a trained value raises this */
     int64_t
         packed_updates; /* 1 + the updates that the trained matrices' packs reflect; 0 if there are none */
 
@@ -107,6 +108,10 @@ iso_type iso_values_type(const iso_model *model, const iso_parameter *p);
 /* Whether products take the parameter as a pack, and whether that pack is all they ever need. */
 bool iso_has_pack(const iso_model *model, const iso_parameter *p);
 bool iso_holds_pack(const iso_model *model, const iso_parameter *p);
+
+size_t iso_pack_bytes(const iso_model *model, const iso_parameter *p);
+/* Fills the parameter's pack from values of that type on the device. */
+iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source);
 
 /* The device memory that iso_model_load has yet to take. */
 size_t iso_model_missing_bytes(const iso_model *model);
