@@ -11,7 +11,7 @@ typedef struct {
     iso_update_rule rule;
     double momentum;              /* of SGD, which keeps no buffer without it */
     double beta1, beta2, epsilon; /* of Adam and AdamW */
-    iso_moments moments;          /* of Adam and AdamW */
+    iso_moments moments;          /* SGD's momentum counts as a first moment */
     double weight_decay;
     bool decays_vectors;  /* as PyTorch does; otherwise biases and norms' weights do not decay */
     double max_grad_norm; /* 0: no clipping */

@@ -44,8 +44,9 @@ if not LIBRARY.exists():
     raise ImportError(f"{LIBRARY} is missing; run make, or install isobit with pip")
 ffi: Any = cffi.FFI()
 ffi.cdef(_read_declarations(INCLUDE) + "void free(void *);")
-# cffi releases the GIL for every call.
-lib: Any = ffi.dlopen(str(LIBRARY))
+# cffi releases the GIL for every call. The library is never unloaded, as the threads of a runtime that is
+# still open at exit run its code.
+lib: Any = ffi.dlopen(str(LIBRARY), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 free: Callable[[Any], None] = ffi.dlopen(None).free
 
 _EXCEPTIONS = {

@@ -15,7 +15,7 @@ Moments = Literal["f32", "bf16-m", "bf16"]
 class Optimizer(Closable):
     """Updates every parameter of one model that is not frozen. `lr` may be changed between steps."""
 
-    def __init__(self, params: Iterable[Parameter], lr: float, **options: Any):
+    def __init__(self, params: Iterable[Parameter], lr: float, moments: Moments, **options: Any):
         self.lr, self._parameters = lr, list(params)
         if not self._parameters or not all(isinstance(each, Parameter) for each in self._parameters):
             raise InvalidError("an optimizer takes a module's parameters(); groups are not implemented")
@@ -23,6 +23,7 @@ class Optimizer(Closable):
         given = {each._variable for each in self._parameters}
         self._others = [variable for variable in net.parameters.values() if variable not in given]
         self._check_parameters()
+        options["moments"] = choose("moments", "MOMENTS", moments.replace("-", "_"))
         with net.handle.turn():
             struct = ffi.new("iso_optimizer_options *", options)
             pointer = create("iso_optimizer", lib.iso_optimizer_open, net.handle.pointer, struct)
@@ -61,6 +62,8 @@ class Optimizer(Closable):
 
 
 class SGD(Optimizer):
+    """`moments` is the type of the momentum's buffer."""
+
     def __init__(
         self,
         params: Iterable[Parameter],
@@ -69,12 +72,14 @@ class SGD(Optimizer):
         *,
         weight_decay: float = 0.0,
         max_grad_norm: float = 0.0,
+        moments: Moments = "f32",
     ):
         super().__init__(
             params,
             lr,
             rule=lib.ISO_SGD,
             momentum=momentum,
+            moments=moments,
             weight_decay=weight_decay,
             decays_vectors=True,
             max_grad_norm=max_grad_norm,
@@ -105,7 +110,7 @@ class Adam(Optimizer):
             beta1=betas[0],
             beta2=betas[1],
             epsilon=eps,
-            moments=choose("moments", "MOMENTS", moments.replace("-", "_")),
+            moments=moments,
             weight_decay=self._default_decay if weight_decay is None else weight_decay,
             decays_vectors=decay_vectors,
             max_grad_norm=max_grad_norm,

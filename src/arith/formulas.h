@@ -80,11 +80,14 @@ typedef struct {
     uint32_t key;
 } iso_adamw;
 
-/* `gradient` is already clipped; `decay` is 1 for a tensor that does not decay. */
+/* `gradient` is already clipped; `decay` is 1 for a tensor that does not decay. Without `v`, this is SGD with
+ * momentum. */
 ISO_INLINE float iso_adamw_value(const iso_adamw *h, float decay, float weight, float gradient, float *m,
                                  float *v)
 {
     *m = fmaf(h->beta1, *m, h->rest1 * gradient);
+    if (!v)
+        return fmaf(-h->step_size, *m, weight * decay);
     *v = fmaf(h->beta2, *v, h->rest2 * gradient * gradient);
     return fmaf(-h->step_size, *m / fmaf(sqrtf(*v), h->unbias, h->epsilon), weight * decay);
 }

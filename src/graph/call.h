@@ -100,12 +100,14 @@ typedef enum {
     ISO_OP_SAMPLE,         /*    logits, an iso_sampling for each row -> ids */
     ISO_OP_SQUARES,        /*    gradient -> a sum of squares for each chunk, from out[0][offset] on */
     ISO_OP_CLIP,           /*    chunk sums -> norm and factor */
-    ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, v, in place */
+    ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, [v], in place */
     ISO_OP_ADD_SHARDS,     /*    [other ranks' rows], own row, iso_shard_sum -> total, in place */
     ISO_OP_EXPRESSION,     /* T  up to five operands, each whole or one row or column -> its values */
     ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
     ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
     ISO_OP_MATMUL,         /*    two stacks of matrices -> the stack of their products */
+    ISO_OP_CONVOLVE,       /*    images, filters, [bias] -> images */
+    ISO_OP_CONVOLVE_DW,    /*    images, dy -> parts of the filters' gradient, and of the bias's */
 
     /* Attention, layer by layer. ops/attention_stages.h has the layouts. */
     ISO_OP_CELLS,           /*    x -> cells */
@@ -152,6 +154,17 @@ typedef struct {
     int rows, cols, depth;
 } iso_matmul_shape;
 
+/* How a window moves along one dimension of an image, whose `size` pixels lie `spread` apart among zeros. */
+typedef struct {
+    int size, places, taps, stride, dilation, padding, spread;
+} iso_slide;
+
+/* Images have their channels last, and filters are [row][column][channel][output]. */
+typedef struct {
+    iso_slide down, across;
+    int channels, outputs;
+} iso_convolution;
+
 typedef struct {
     iso_heads heads;
     iso_map_function function;
@@ -166,7 +179,8 @@ typedef struct {
     iso_matmul_shape matmul;
     struct {
         bool exact, of_values, by_keys;
-    } stage;                          /* of attention, layer by layer */
+    } stage; /* of attention, layer by layer */
+    iso_convolution convolution;
     const iso_expression *expression; /* in the host's memory */
 } iso_attrs;
 

@@ -141,6 +141,24 @@ static iso_tensor *lower_rows(lowering *l, iso_var *x)
                                      : iso_rms_norm(l->g, rows, weight, x->epsilon);
 }
 
+/* For a reader that takes any columns. Short rows would make slow element-wise ops before it. */
+static iso_tensor *lower_flat(lowering *l, iso_var *x)
+{
+    int cols = ISO_BLOCK;
+    while (cols > iso_last_size(x) && x->size % cols)
+        cols -= ISO_BLOCK / 8;
+    return lower(l, x, iso_last_size(x) < ISO_BLOCK / 2 ? ISO_MAX(cols, iso_last_size(x)) : iso_last_size(x));
+}
+
+static iso_tensor *lower_convolution(lowering *l, iso_var *x, int wish)
+{
+    iso_tensor *image = lower_flat(l, x->in[0]), *rows[ISO_FORMULA_OPERANDS] = {0};
+    for (int n = 1; n < ISO_FORMULA_OPERANDS && x->in[n]; n++)
+        rows[n] = folded(l, x->in[n], x->in[n]->size);
+    return iso_convolve(l->g, &x->convolution, image, rows[1], rows[2], rows[3],
+                        new_tensor(l, ISO_F32, x, wish));
+}
+
 static iso_tensor *lower_leaf(lowering *l, iso_var *x, int cols)
 {
     iso_tensor *t = new_tensor(l, ISO_F32, x, cols);
@@ -165,10 +183,12 @@ static iso_tensor *make(lowering *l, iso_var *x, int wish)
     case ISO_VAR_EXPRESSION:
         return lower_expression(l, x, wish);
     case ISO_VAR_REMAP: {
-        iso_tensor *from = lower(l, x->in[0], iso_last_size(x->in[0])), *table = table_of(l, &x->table);
+        iso_tensor *from = lower_flat(l, x->in[0]), *table = table_of(l, &x->table);
         iso_tensor *inverse = table_of(l, &x->inverse);
         return iso_remap(l->g, from, table, inverse, x->run, x->largest, new_tensor(l, ISO_F32, x, wish));
     }
+    case ISO_VAR_CONVOLUTION:
+        return lower_convolution(l, x, wish);
     case ISO_VAR_EMBEDDING:
         return lower_embedding(l, x);
     case ISO_VAR_ATTENTION:

@@ -20,6 +20,7 @@ typedef enum {
     ISO_VAR_REDUCE,
     ISO_VAR_LINEAR,
     ISO_VAR_MATMUL,
+    ISO_VAR_CONVOLUTION, /* of an image, the filters, the turned filters and perhaps a bias */
     ISO_VAR_RMS_NORM,
     ISO_VAR_EMBEDDING,
     ISO_VAR_CROSS_ENTROPY,
@@ -53,6 +54,7 @@ struct iso_var {
     bool largest;
     float epsilon;
     iso_heads heads;
+    iso_convolution convolution;
 
     /* The same image as [batch, height, width, channels], which windows read and write. Layers go through
      * this, so the image itself is seldom computed. */

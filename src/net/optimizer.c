@@ -41,7 +41,7 @@ static iso_status check_options(const iso_optimizer_options *o)
     if (!(o->weight_decay >= 0 && o->max_grad_norm >= 0 && o->momentum >= 0))
         return iso_fail(ISO_INVALID, "the weight decay, clipping norm and momentum cannot be negative");
     if (o->rule == ISO_SGD)
-        return o->moments ? iso_fail(ISO_UNSUPPORTED, "SGD keeps its momentum in f32 only") : ISO_OK;
+        return ISO_OK;
     if (!(o->beta1 >= 0 && o->beta1 < 1 && o->beta2 >= 0 && o->beta2 < 1 && (float)o->epsilon > 0) ||
         o->momentum)
         return iso_fail(ISO_INVALID, "Adam needs betas in [0, 1), a positive epsilon, and no momentum");
@@ -124,16 +124,13 @@ static void add_update(iso_optimizer *o, state *s, iso_tensor *gradient, iso_ten
     iso_graph *g = &o->plan.graph;
     const iso_var *p = s->parameter;
     const bool decays = o->options.weight_decay > 0 && (p->dims.rank > 1 || o->options.decays_vectors);
-    const float numbers[] = {decays ? (float)o->options.weight_decay : 0, (float)o->options.momentum};
+    const float numbers[] = {decays ? (float)o->options.weight_decay : 0};
     iso_updated u = {like_parameter(g, p, ISO_F32, &p->values), gradient, .site = s - o->states.items + 1,
                      .decays = decays && o->options.rule == ISO_ADAMW};
     u.m = moment(o, s, 0), u.v = moment(o, s, 1);
-    iso_tensor *const operands[] = {u.weight, gradient, factor, o->rate, u.m};
+    iso_tensor *const operands[] = {u.weight, gradient, factor, o->rate};
     if (!u.m) {
         iso_evaluate_text(g, "where(c == c, fma(-d, fma(p, a, b * c), a), a)", numbers, operands, u.weight);
-    } else if (!u.v) {
-        iso_evaluate_text(g, "where(c == c, fma(q, e, fma(p, a, b * c)), e)", numbers, operands, u.m);
-        iso_evaluate_text(g, "where(c == c, fma(-d, e, a), a)", numbers, operands, u.weight);
     } else {
         const bool adds_decay = decays && !u.decays;
         if (adds_decay)
@@ -188,6 +185,19 @@ static iso_status find_plan(iso_optimizer *o)
     return status;
 }
 
+static iso_adamw constants_of(const iso_optimizer *o, int64_t step, double rate)
+{
+    const iso_trainer_options adam = {.beta1 = o->options.beta1,
+                                      .beta2 = o->options.beta2,
+                                      .epsilon = o->options.epsilon,
+                                      .weight_decay = o->options.weight_decay,
+                                      .seed = o->net->seed};
+    iso_adamw h = iso_adamw_constants(&adam, step, rate);
+    if (o->options.rule == ISO_SGD)
+        h = (iso_adamw){(float)o->options.momentum, 1, .step_size = (float)rate, .key = h.key};
+    return h;
+}
+
 iso_status iso_optimizer_step(iso_optimizer *optimizer, double learning_rate, double *grad_norm)
 {
     ISO_DEFAULT_FLOATS;
@@ -198,15 +208,14 @@ iso_status iso_optimizer_step(iso_optimizer *optimizer, double learning_rate, do
     ISO_TRY(find_plan(o));
     *(float *)iso_plan_host(&o->plan, o->share) = (float)(1 / (double)o->net->targets);
     *(float *)iso_plan_host(&o->plan, o->rate) = (float)learning_rate;
-    const iso_trainer_options adam = {.beta1 = o->options.beta1,
-                                      .beta2 = o->options.beta2,
-                                      .epsilon = o->options.epsilon,
-                                      .weight_decay = o->options.weight_decay,
-                                      .seed = o->net->seed};
+    iso_adamw constants = {0};
+    int64_t step = 0; /* that those are for; the parameters' steps seldom differ */
     for (const state *s = o->states.items; s < o->states.items + o->states.count; s++)
-        if (s->planned && s->constants)
-            *(iso_adamw *)iso_plan_host(&o->plan, s->constants) =
-                iso_adamw_constants(&adam, s->steps + 1, learning_rate);
+        if (s->planned && s->constants) {
+            if (step != s->steps + 1)
+                constants = constants_of(o, step = s->steps + 1, learning_rate);
+            *(iso_adamw *)iso_plan_host(&o->plan, s->constants) = constants;
+        }
     ISO_TRY(iso_plan_run(&o->plan, ISO_LAST_PART));
     iso_net_clear_gradients(o->net);
     const float norm = *(const float *)iso_plan_host(&o->plan, o->norm);

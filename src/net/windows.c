@@ -2,7 +2,7 @@
 #include "arith/control.h"
 #include "net/net.h"
 
-enum { MAX_SETTING = 1 << 14 };
+enum { MAX_SETTING = 1 << 14, MAX_DIRECT_OUTPUTS = 64, MAX_DIRECT_VALUES = 1 << 24 };
 
 static const int TO_CHANNELS_LAST[ISO_MAX_RANK] = {0, 2, 3, 1},
                  TO_CHANNELS_FIRST[ISO_MAX_RANK] = {0, 3, 1, 2};
@@ -45,6 +45,11 @@ static bool fit_window(iso_net *net, const char *op, const iso_var *x, iso_windo
     return !net->status;
 }
 
+static iso_var *with_channels_last(iso_net *net, iso_var *x)
+{
+    return x->channels_last ? x->channels_last : iso_net_permute(net, x, TO_CHANNELS_LAST);
+}
+
 typedef enum { PATCHES, SUMS, LARGEST } window_use;
 
 /* One table serves all three: a row of it is a window's pixels, or for patches a single one. */
@@ -55,7 +60,7 @@ static iso_var *slide(iso_net *net, const char *op, iso_var *x, iso_window w, co
     const int pixels = w.kernel[0] * w.kernel[1], length = use == PATCHES ? 1 : pixels;
     const iso_dims dims = use == PATCHES ? ISO_DIMS(ISO_BATCH, places[0], places[1], pixels, channels)
                                          : ISO_DIMS(ISO_BATCH, places[0], places[1], channels);
-    iso_var *image = x->channels_last ? x->channels_last : iso_net_permute(net, x, TO_CHANNELS_LAST);
+    iso_var *image = with_channels_last(net, x);
     int32_t *table = iso_net_table(net, op, dims, channels, length);
     for (int i = 0; table && i < places[0] * places[1] * pixels; i++) {
         const int place = i / pixels, pixel = i % pixels;
@@ -67,28 +72,45 @@ static iso_var *slide(iso_net *net, const char *op, iso_var *x, iso_window w, co
     return iso_net_remap(net, image, dims, table, channels, length, use == LARGEST);
 }
 
-/* Few channels would leave most of a block empty, so a row of the product makes several pixels side by side.
- */
-static int pixels_abreast(iso_window w, int across, int outputs)
+/* With few outputs, copying and packing patches would cost more than their product saves. A direct
+ * convolution multiplies zeros too: those of the padding, and going backward those between the strides. */
+static bool suits_direct(const iso_var *x, const iso_var *weight, iso_window w)
 {
-    int count = w.dilation[1] == 1 && w.stride[1] <= w.kernel[1] ? ISO_MAX(1, ISO_BLOCK / outputs) : 1;
-    while (across % count)
-        count--;
-    return count;
+    const int channels = x->dims.sizes[1], outputs = weight->dims.sizes[0];
+    bool suits = outputs <= MAX_DIRECT_OUTPUTS && weight->size <= MAX_DIRECT_VALUES &&
+                 x->size / channels <= MAX_DIRECT_VALUES / ISO_MAX(channels, outputs);
+    for (int i = 0; i < 2; i++)
+        suits &= w.stride[i] <= 2 && w.padding[i] <= x->dims.sizes[2 + i];
+    return suits;
 }
 
-/* The filters for `abreast` pixels, each at its own place in a patch that is `span` wide, and zeros beside.
- */
-static iso_var *spread_filters(iso_net *net, iso_var *weight, int abreast, int stride, int span)
+static iso_var *convolve_directly(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias, iso_window w,
+                                  iso_dims dims)
 {
-    const int *sizes = weight->dims.sizes, lines = sizes[0] * sizes[2];
-    const iso_dims dims = ISO_DIMS(abreast, lines, span, sizes[1]);
-    int32_t *table = iso_net_table(net, "conv2d", dims, sizes[1], 1);
-    for (int line = 0; table && line < abreast * lines; line++)
-        for (int i = 0; i < sizes[3]; i++)
-            table[line * span + line / lines * stride + i] = line % lines * sizes[3] + i;
+    iso_var y = {ISO_VAR_CONVOLUTION, dims, {with_channels_last(net, x), [3] = bias}};
+    y.in[1] = iso_net_permute(net, weight, (int[ISO_MAX_RANK]){2, 3, 1, 0});
+    y.in[2] = iso_net_permute(net, weight, (int[ISO_MAX_RANK]){2, 3, 0, 1});
+    iso_slide slides[2];
+    for (int i = 0; i < 2; i++)
+        slides[i] = (iso_slide){x->dims.sizes[2 + i],
+                                dims.sizes[1 + i],
+                                w.kernel[i],
+                                w.stride[i],
+                                w.dilation[i],
+                                w.padding[i],
+                                1};
+    y.convolution = (iso_convolution){slides[0], slides[1], x->dims.sizes[1], dims.sizes[3]};
+    return iso_net_append(net, "conv2d", y);
+}
+
+static iso_var *multiply_patches(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias, iso_window w,
+                                 iso_dims dims)
+{
+    const int *places = dims.sizes + 1, outputs = dims.sizes[3], depth = weight->size / outputs;
+    iso_var *patches = slide(net, "conv2d", x, w, places, PATCHES);
     iso_var *filters = iso_net_permute(net, weight, TO_CHANNELS_LAST);
-    return iso_net_remap(net, filters, dims, table, sizes[1], 1, false);
+    patches = iso_nn_reshape(net, patches, ISO_DIMS(ISO_BATCH, places[0], places[1], depth));
+    return iso_nn_linear(net, patches, iso_nn_reshape(net, filters, ISO_DIMS(outputs, depth)), bias);
 }
 
 iso_var *iso_nn_conv2d(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias, iso_window window)
@@ -106,20 +128,9 @@ iso_var *iso_nn_conv2d(iso_net *net, iso_var *x, iso_var *weight, iso_var *bias,
         !fit_window(net, "conv2d", x, &window, false, places))
         return NULL;
     const iso_dims dims = ISO_DIMS(ISO_BATCH, places[0], places[1], outputs);
-    const int abreast = pixels_abreast(window, places[1], outputs), stride = window.stride[1];
-    window.kernel[1] += (abreast - 1) * stride;
-    window.stride[1] *= abreast;
-    places[1] /= abreast;
-    iso_var *patches = slide(net, "conv2d", x, window, places, PATCHES);
-    iso_var *filters = spread_filters(net, weight, abreast, stride, window.kernel[1]);
-    if (net->status)
-        return NULL;
-    const int rows = abreast * outputs, cols = filters->size / rows;
-    patches = iso_nn_reshape(net, patches, ISO_DIMS(ISO_BATCH, places[0] * places[1], cols));
-    filters = iso_nn_reshape(net, filters, ISO_DIMS(rows, cols));
-    if (bias)
-        bias = iso_nn_reshape(net, iso_net_expand(net, bias, ISO_DIMS(abreast, outputs)), ISO_DIMS(rows));
-    return iso_net_channels_first(net, iso_nn_reshape(net, iso_nn_linear(net, patches, filters, bias), dims));
+    return iso_net_channels_first(net, suits_direct(x, weight, window)
+                                           ? convolve_directly(net, x, weight, bias, window, dims)
+                                           : multiply_patches(net, x, weight, bias, window, dims));
 }
 
 static iso_var *pool(iso_net *net, const char *op, iso_var *x, iso_window window, window_use use)

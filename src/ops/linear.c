@@ -103,11 +103,14 @@ static const iso_op dx_op = {ISO_OP_PRODUCT_DX, true, weight_product};
 static const iso_op dw_op = {ISO_OP_PRODUCT_DW, false, token_product};
 static const iso_op column_sums_op = {ISO_OP_COLUMN_SUMS, false, column_sums};
 
+iso_tensor *iso_sum_tiles(iso_graph *g, iso_tensor *x)
+{
+    return iso_append(g, (iso_node){&column_sums_op, .in = {x}, .out = {iso_tile_sums_for(g, x, x->cols)}});
+}
+
 void iso_flow_column_sums(iso_graph *g, iso_tensor *dy, iso_tensor *parameter, uint32_t site)
 {
-    iso_tensor *sums = iso_tile_sums_for(g, dy, dy->cols);
-    iso_append(g, (iso_node){&column_sums_op, .in = {dy}, .out = {sums}});
-    iso_flow_tiles(g, sums, dy->axis, parameter, site);
+    iso_flow_tiles(g, iso_sum_tiles(g, dy), dy->axis, parameter, site);
 }
 
 static void linear_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)

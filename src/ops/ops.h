@@ -22,6 +22,10 @@ iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor
                       bool largest, iso_tensor *y);
 /* Each `rows` rows of `a` times the next a->cols rows of `b`. */
 iso_tensor *iso_matmul(iso_graph *g, iso_tensor *a, iso_tensor *b, int rows);
+/* Fills `y`. The filters are one row, and so are the `turned` ones, [row][column][output][channel], which
+ * only the input's gradient reads. `bias` may be NULL. */
+iso_tensor *iso_convolve(iso_graph *g, const iso_convolution *c, iso_tensor *x, iso_tensor *filters,
+                         iso_tensor *turned, iso_tensor *bias, iso_tensor *y);
 /* No gradient flows through the largest. */
 iso_tensor *iso_reduce_rows(iso_graph *g, iso_tensor *x, bool largest);
 
@@ -73,7 +77,7 @@ void iso_squares_into(iso_graph *g, iso_tensor *gradient, iso_tensor *sums, int 
 iso_tensor *iso_clip(iso_graph *g, iso_tensor *sums, float limit);
 
 typedef struct {
-    iso_tensor *weight, *gradient, *m, *v; /* the moments are f32 or bf16 */
+    iso_tensor *weight, *gradient, *m, *v; /* the moments are f32 or bf16; without v, the rule is SGD's */
     uint32_t site;
     bool decays;
     size_t first; /* the place of their first value in the parameter, if they are a shard of it */

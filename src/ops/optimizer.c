@@ -46,13 +46,15 @@ static iso_status adamw(const iso_call *call)
     const iso_adamw *constants = call->in[2].data;
     const float decay = call->attrs.decays ? constants->decay : 1;
     const uint32_t key = iso_site_key(constants->key, call->attrs.site) + call->attrs.offset;
+    const bool has_v = call->out[2].type;
     float *weight = call->out[0].data;
     for (size_t i = 0; !isnan(factor) && i < values_in(call->in[0].rows, call->in[0].cols); i++) {
-        float m = moment(&call->out[1], i), v = moment(&call->out[2], i);
-        weight[i] = iso_adamw_value(constants, decay, weight[i], gradient[i] * factor, &m, &v);
+        float m = moment(&call->out[1], i), v = has_v ? moment(&call->out[2], i) : 0;
+        weight[i] = iso_adamw_value(constants, decay, weight[i], gradient[i] * factor, &m, has_v ? &v : NULL);
         const uint32_t noise = iso_hash(key + (uint32_t)i);
         set_moment(&call->out[1], i, m, noise & 0xffff);
-        set_moment(&call->out[2], i, v, noise >> 16);
+        if (has_v)
+            set_moment(&call->out[2], i, v, noise >> 16);
     }
     return ISO_OK;
 }

@@ -17,6 +17,8 @@ void iso_append_use(iso_graph *g, iso_node node, iso_tensor *parameter, uint32_t
 void iso_flow_tiles(iso_graph *g, iso_tensor *sums, iso_tensor *axis, iso_tensor *parameter, uint32_t site);
 /* The same, given a row for each token. */
 void iso_flow_column_sums(iso_graph *g, iso_tensor *dy, iso_tensor *parameter, uint32_t site);
+/* One row of column sums for each tile. */
+iso_tensor *iso_sum_tiles(iso_graph *g, iso_tensor *x);
 iso_tensor *iso_tile_sums_for(iso_graph *g, const iso_tensor *dy, int cols);
 
 /* Sets dy->grad_rows and dy->grad_columns. */

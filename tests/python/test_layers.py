@@ -51,6 +51,8 @@ LAYERS = {
     "linear": F.linear,
     "tied_embedding": lambda ids, table: F.linear(F.embedding(ids, table), table * 0.5 + 0.125),
     "conv2d": functools.partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+    "wide_conv2d": functools.partial(F.conv2d, stride=2, padding=(1, 0)),
+    "pooled_conv2d": lambda *operands: F.max_pool2d(F.conv2d(*operands, padding=1).relu(), 2),
     "max_pool2d": lambda x: F.max_pool2d(x, (3, 2), (2, 1), (1, 1)),
     "avg_pool2d": lambda x: F.avg_pool2d(x, (2, 3), padding=(0, 1)),
     "cnn": cnn,
@@ -84,6 +86,7 @@ ADAM = {"betas": (0.8, 0.95), "eps": 1e-4}
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, 0, 0.05),
     "momentum": (functools.partial(torch.optim.SGD, momentum=0.9), 0.1, torch.inf),
+    "momentum_bf16": (functools.partial(torch.optim.SGD, momentum=0.9), 0, 0.5),
     "adam": (functools.partial(torch.optim.Adam, **ADAM), 0, torch.inf),
     "adamw": (functools.partial(torch.optim.AdamW, **ADAM), 0, 0.05),
     "adamw_bf16": (functools.partial(torch.optim.AdamW, **ADAM), 0, torch.inf),
@@ -166,5 +169,5 @@ def test_optimizer(folder, name):
             optimizer.step()
         for got, expected in ((results["updated1"], weight), (results["updated2"], bias)):
             # Three steps of 0.05, from moments of eight bits.
-            atol = 2e-3 if name == "adamw_bf16" else 1e-6
+            atol = 2e-3 if name.endswith("bf16") else 1e-6
             torch.testing.assert_close(got.double(), expected.detach(), atol=atol, rtol=1e-5)

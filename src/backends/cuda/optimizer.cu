@@ -93,6 +93,7 @@ __device__ void set_moment(const iso_view &moments, size_t at, float value, uint
         ((uint16_t *)moments.data)[at] = iso_to_bf16_stochastic(value, noise);
 }
 
+template <bool HAS_V>
 __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ iso_call call)
 {
     const size_t first = (size_t)blockIdx.x * UPDATE_THREADS * UPDATE_VALUES + threadIdx.x;
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ 
             gradient[i] = ((const float *)call.in[0].data)[at];
             weight[i] = weights[at];
             m[i] = moment(call.out[1], at);
-            v[i] = moment(call.out[2], at);
+            v[i] = HAS_V ? moment(call.out[2], at) : 0;
         }
     }
     const float factor = ((const float *)call.in[1].data)[1];
@@ -118,10 +119,12 @@ __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ 
         const size_t at = first + i * UPDATE_THREADS;
         if (at >= count || isnan(factor))
             return;
-        weights[at] = iso_adamw_value(&constants, decay, weight[i], gradient[i] * factor, &m[i], &v[i]);
+        weights[at] = iso_adamw_value(&constants, decay, weight[i], gradient[i] * factor, &m[i],
+                                      HAS_V ? &v[i] : nullptr);
         const uint32_t noise = iso_hash(key + (uint32_t)at);
         set_moment(call.out[1], at, m[i], noise & 0xffff);
-        set_moment(call.out[2], at, v[i], noise >> 16);
+        if (HAS_V)
+            set_moment(call.out[2], at, v[i], noise >> 16);
     }
 }
 
@@ -147,7 +150,7 @@ const registration kernels[] = {
     kernel{GENERAL, is_kind<ISO_OP_ADAMW>,
            [](launcher &on, const iso_call &call) {
                const size_t grid = ISO_CEIL_DIV(values_in(call.in[0]), UPDATE_THREADS * UPDATE_VALUES);
-               on.launch(adamw, grid, UPDATE_THREADS, 0, call);
+               on.launch(call.out[2].type ? adamw<true> : adamw<false>, grid, UPDATE_THREADS, 0, call);
            }},
 };
 

@@ -93,6 +93,22 @@ static iso_var *conv2d(layer_trial *t)
     return convolved(t, image(t), (iso_window){.stride = {2, 1}, .padding = {1, 2}, .dilation = {1, 2}});
 }
 
+/* Enough outputs for a product with patches. */
+static iso_var *wide_conv2d(layer_trial *t)
+{
+    iso_var *x = image(t), *weight = FLOATS(few(t, 65), size_of(x, 1), 2, 2);
+    return iso_nn_conv2d(t->net, x, weight, NULL, (iso_window){.stride = {2, 2}, .padding = {1, 0}});
+}
+
+/* Several bands of lines, and a gradient that is mostly zeros. */
+static iso_var *pooled_conv2d(layer_trial *t)
+{
+    const int channels = few(t, t->largest / 12), height = few(t, 24), outputs = 40 + 5 * few(t, 0);
+    iso_var *x = FLOATS(B, channels, height, few(t, 14)), *weight = FLOATS(outputs, channels, 3, 3);
+    x = iso_nn_conv2d(t->net, x, weight, FLOATS(outputs), (iso_window){.padding = {1, 1}});
+    return iso_nn_max_pool2d(t->net, iso_nn_relu(t->net, x), (iso_window){{2, 2}});
+}
+
 static iso_var *max_pool2d(layer_trial *t)
 {
     iso_var *x = image(t);
@@ -257,6 +273,11 @@ const layer_case layer_cases[] = {
     {"adam", linear, .optimizer = {ISO_ADAM, ADAM}},
     {"adamw", linear, .optimizer = {ISO_ADAMW, ADAM, .max_grad_norm = 0.05}},
     {"adamw_bf16", linear, .optimizer = {ISO_ADAMW, ADAM, .moments = ISO_MOMENTS_BF16}},
+    {"momentum_bf16", linear,
+     .optimizer = {ISO_SGD, .momentum = 0.9, .moments = ISO_MOMENTS_BF16, .weight_decay = 0.1,
+                   .max_grad_norm = 0.5}},
+    {"wide_conv2d", wide_conv2d},
+    {"pooled_conv2d", pooled_conv2d},
 };
 
 const int layer_case_count = ISO_COUNT(layer_cases);

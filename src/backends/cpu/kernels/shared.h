@@ -17,8 +17,9 @@ kernel iso_attention, iso_attention_grad, iso_log_prob, iso_log_prob_grad, iso_s
 kernel iso_evaluate_areas, iso_remap_examples, iso_reduce, iso_multiply_stacks;
 kernel iso_gather_grad, iso_sum_shards, iso_squares, iso_update;
 scratch_rule iso_pack_weight_scratch;
+kernel iso_convolve_bands, iso_convolve_dw;
 scratch_rule iso_rms_norm_grad_scratch, iso_attention_scratch, iso_attention_grad_scratch,
-    iso_log_prob_scratch;
+    iso_log_prob_scratch, iso_convolve_scratch;
 
 /* ---- Tiles: a kernel computes up to 128 x 128 values in its worker's scratch, and hands them to the tail.
  * ---- */

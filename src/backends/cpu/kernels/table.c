@@ -38,5 +38,7 @@ const iso_kernel_table iso_kernels = {
             [ISO_OP_REMAP] = {iso_remap_examples},
             [ISO_OP_REDUCE] = {iso_reduce},
             [ISO_OP_MATMUL] = {iso_multiply_stacks},
+            [ISO_OP_CONVOLVE] = {iso_convolve_bands, iso_convolve_scratch},
+            [ISO_OP_CONVOLVE_DW] = {iso_convolve_dw, iso_convolve_scratch},
         },
 };

@@ -136,17 +136,21 @@ static void update_chunk(const void *context, int task, const iso_worker *worker
         fetch_lines(gradients + at + AHEAD / 2, ISO_LANES, false);
         fetch_lines(weights + at + AHEAD / 2, ISO_LANES, true);
         fetch_lines((char *)first.data + (at + AHEAD / 2) * iso_value_bytes(first.type), ISO_LANES, true);
-        fetch_lines((char *)second.data + (at + AHEAD / 2) * iso_value_bytes(second.type), ISO_LANES, true);
         const vec gradient = v_mul(v_load_some(gradients + at, left), factor);
         const vec m = v_fma(v_set(h.beta1), load_moment(first, at, left), v_mul(v_set(h.rest1), gradient));
-        const vec v = v_fma(v_set(h.beta2), load_moment(second, at, left),
-                            v_mul(v_mul(v_set(h.rest2), gradient), gradient));
-        const vec direction = v_div(m, v_fma(v_sqrt(v), v_set(h.unbias), v_set(h.epsilon)));
+        vec direction = m;
+        if (second.type) {
+            const vec v = v_fma(v_set(h.beta2), load_moment(second, at, left),
+                                v_mul(v_mul(v_set(h.rest2), gradient), gradient));
+            direction = v_div(m, v_fma(v_sqrt(v), v_set(h.unbias), v_set(h.epsilon)));
+            fetch_lines((char *)second.data + (at + AHEAD / 2) * iso_value_bytes(second.type), ISO_LANES,
+                        true);
+            store_moment(second, at, left, v, key, true);
+        }
         v_store_some(weights + at,
                      v_fma(v_set(-h.step_size), direction, v_mul(v_load_some(weights + at, left), decay)),
                      left);
         store_moment(first, at, left, m, key, false);
-        store_moment(second, at, left, v, key, true);
     }
 }
 
