@@ -293,7 +293,7 @@ class lowering
     {
         const iso_call &call = first[count - 1];
         const iso_heads &h = call.attrs.heads;
-        attention_stage s = {h, call.attrs.scalar * ISO_LOG2_E, call.in[0], call.in[3], call.in[1]};
+        attention_stage s = {h, call.attrs.scalar * ISO_LOG2_E, 0, call.in[0], call.in[3], call.in[1]};
         if (count > 1) {
             const iso_call &rope = first[count - 3];
             s.qkv = poll(first->in[0]);

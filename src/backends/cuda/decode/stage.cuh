@@ -133,13 +133,12 @@ constexpr int QUERIES = 8; /* heads that a block takes at once */
 
 struct attention_stage {
     iso_heads heads;
-    float score_scale;
+    float score_scale, epsilon;
     /* The queries come from `pack`. Or else from `qkv`, and its keys and values enter the cache. */
     iso_view pack, cache, runs;
     void *next_cache; /* of the next attention, if that repeats this one */
     input_row qkv;
     const float *turns, *norm_weight;
-    float epsilon;
     int most_runs;
     bool repeats; /* the attention before had the same keys' positions and the same split among blocks */
     const int32_t *position, *pages;
