@@ -28,7 +28,7 @@ pkg_check_modules(POPT REQUIRED IMPORTED_TARGET popt)
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER sources EXCLUDE REGEX "/backends/cpu/kernels/")
+list(FILTER sources EXCLUDE REGEX "/src/(backends/cpu/kernels|ranks/mpi)/")
 set(dependencies PkgConfig::LIBRARIES ${CSV_LIBRARY} Threads::Threads m ${CMAKE_DL_LIBS})
 add_library(objects OBJECT ${sources})
 target_include_directories(objects PRIVATE include src)
@@ -78,6 +78,7 @@ set_target_properties(probe PROPERTIES OUTPUT_NAME isobit-probe)
 target_link_libraries(probe PRIVATE cli)
 
 include(cmake/cuda.cmake)
+include(cmake/mpi.cmake)
 include(cmake/install.cmake)
 
 if(CMOCKA_FOUND)

@@ -41,7 +41,7 @@ int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options)
         options->device = ISO_DEVICE_CUDA;
     else
         return cli_usage_error("--device takes auto, cpu, cuda or cuda:N, not \"%s\"", device);
-    options->device_index = (int)index;
+    options->device_index = strchr(device, ':') ? (int)index : -1;
     return 0;
 }
 

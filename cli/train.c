@@ -29,7 +29,8 @@ static int train(iso_runtime *runtime, const iso_settings *settings, bool json)
     const iso_run_callbacks callbacks = cli_watch_callbacks(&watch);
     iso_train_result result;
     CLI_TRY(cli_watch_finish(&watch, iso_train(runtime, settings, &callbacks, &result)));
-    fprintf(json ? stderr : stdout, "SHA-256 of %s: %s\n", result.weights_file, result.sha256);
+    if (iso_runtime_rank(runtime) == 0)
+        fprintf(json ? stderr : stdout, "SHA-256 of %s: %s\n", result.weights_file, result.sha256);
     return 0;
 }
 
@@ -38,11 +39,13 @@ int cli_train(int argc, const char **argv)
     static cli_settings flags;
     cli_shared shared = {0};
     const char *recipe = NULL, *report_to = "none";
-    bool json = false;
+    bool json = false, alone = false;
     const cli_option options[] = {
         {"recipe", CLI_STRING, &recipe, "FILE",
          "a JSON object of settings, or a run's run.json; flags win over it"},
         {"json", CLI_FLAG, &json, NULL, "print one object for each step, with its seconds"},
+        {"alone", CLI_FLAG, &alone, NULL,
+         "under mpirun or srun, do not share the run with the other processes"},
         {"report-to", CLI_STRING, &report_to, "NAMES",
          "tensorboard or wandb, in the isobit that pip installs"},
         {"Inputs:", CLI_GROUP, cli_settings_table(&flags, CLI_ROLE(INPUT))},
@@ -56,6 +59,7 @@ int cli_train(int argc, const char **argv)
     if (strcmp(report_to, "none") != 0)
         return cli_usage_error(
             "--report-to needs the isobit that pip installs, and --out on the command line");
+    shared.runtime.join_ranks = !alone;
     iso_settings *settings;
     iso_runtime *runtime = NULL;
     int code = cli_open_settings(&flags, &settings);

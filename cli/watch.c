@@ -34,6 +34,7 @@ static void catch_signals(void)
     struct sigaction hangup;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL); /* mpirun passes it on, and does not follow it with a kill */
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
         sigaction(SIGHUP, &action, NULL);
     /* Ctrl-C also ends a `| tee`, and that must not cost the checkpoint. */
@@ -52,6 +53,8 @@ static void on_start(void *context, const iso_run_plan *plan)
     watch->plan = *plan;
     watch->started_at = cli_now();
     catch_signals();
+    if (iso_runtime_rank(watch->runtime))
+        return;
     cli_data_notes(plan->data, plan->seq_len);
     cli_note("%.2fM parameters, on %s", (double)plan->parameters / 1e6, iso_runtime_describe(watch->runtime));
     if (plan->adapter_parameters)

@@ -21,6 +21,7 @@ target_include_directories(isobit-cuda PRIVATE include src)
 target_compile_options(isobit-cuda PRIVATE
   -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -Xfatbin=-compress-all
   -Xcompiler=-Wall,-ffp-contract=off)
+target_link_libraries(isobit-cuda PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(isobit-cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 
 set(portable_flags "")

@@ -5,16 +5,18 @@ endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# The installed command finds the CUDA module through this path.
+# The installed command finds the modules through this path.
 file(RELATIVE_PATH libraries_from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(command PROPERTIES INSTALL_RPATH "$ORIGIN/${libraries_from_command}")
 
 install(DIRECTORY include/isobit TYPE INCLUDE)
 install(TARGETS command)
 install(TARGETS shared EXPORT isobit INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-if(TARGET isobit-cuda)
-  install(TARGETS isobit-cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()
+foreach(module isobit-cuda isobit-mpi)
+  if(TARGET ${module})
+    install(TARGETS ${module} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endforeach()
 if(SKBUILD)
   install(FILES python/_isobit_command.py DESTINATION ${SKBUILD_PLATLIB_DIR})
   return() # A wheel cannot hold the links of a versioned library, and needs no static one.

@@ -12,7 +12,8 @@ entries() {
         # Its three flavours conflict, and any will do.
         pkg-config --exists libcurl 2>/dev/null || echo libcurl4-openssl-dev
         ;;
-    test) echo gcc:gcc clang:clang libcmocka-dev dataset-fashion-mnist libsimde-dev ;;
+    test) echo gcc:gcc clang:clang libcmocka-dev dataset-fashion-mnist libsimde-dev \
+        libopenmpi-dev openmpi-bin:mpirun iproute2:ip ;;
     lint) echo clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck ;;
     bench) echo g++:c++ libtcmalloc-minimal4 ;;
     python)

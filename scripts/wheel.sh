@@ -10,4 +10,5 @@ python3 -m venv "$scratch/venv"
 PATH=$scratch/venv/bin:$PATH
 pip install --quiet --disable-pip-version-check auditwheel patchelf
 pip wheel --disable-pip-version-check --no-deps --config-settings build-dir=build-wheel --wheel-dir "$scratch" .
-auditwheel repair --wheel-dir "$out" "$scratch"/isobit-*.whl
+# MPI must be the launcher's own.
+auditwheel repair --exclude 'libmpi*.so*' --wheel-dir "$out" "$scratch"/isobit-*.whl

@@ -2,6 +2,8 @@
 #ifndef ISOBIT_RUNTIME_H
 #define ISOBIT_RUNTIME_H
 
+#include <stdbool.h>
+
 #include "isobit/status.h"
 
 typedef enum { ISO_DEVICE_AUTO, ISO_DEVICE_CPU, ISO_DEVICE_CUDA } iso_device;
@@ -18,10 +20,13 @@ typedef enum {
 /* All zeros are the defaults. Naming an `isa` makes ISO_DEVICE_AUTO mean the CPU. */
 typedef struct {
     iso_device device;
-    int device_index;
+    int device_index; /* below 0: the ranks of a machine take its GPUs in turn, as with ISO_DEVICE_AUTO */
     iso_isa isa;
-    int threads; /* 0: every core that the process may use */
+    int threads; /* 0: every core that the process may use, divided among the ranks that share them */
     iso_dispatch dispatch;
+    /* If mpirun or srun has started several processes, they share the work of iso_train, which all call.
+     * A process can join once. If it fails, it should end, since other ranks may be waiting for it. */
+    bool join_ranks;
 } iso_runtime_options;
 
 typedef struct iso_runtime iso_runtime;
@@ -32,6 +37,9 @@ ISO_API void iso_runtime_close(iso_runtime *runtime);
 
 /* Such as "cpu, avx512, 8 threads". */
 ISO_API const char *iso_runtime_describe(const iso_runtime *runtime);
+
+/* From 0; 0 in a process that is alone. */
+ISO_API int iso_runtime_rank(const iso_runtime *runtime);
 
 /* What ISO_DISPATCH_SEPARATE has measured so far, by kernel and shape. */
 typedef struct {

@@ -96,7 +96,8 @@ typedef struct {
 } iso_train_result;
 
 /* Needs the settings "model", "data" and "out". ISO_STOPPED comes after a checkpoint has been saved.
- * `callbacks` may be NULL. */
+ * `callbacks` may be NULL. Of several ranks, the first gives the outcome. The others call only `start` and
+ * `stop`, leave `result` alone, and fail only for a cause that the first does not learn of. */
 ISO_API iso_status iso_train(iso_runtime *runtime, const iso_settings *settings,
                              const iso_run_callbacks *callbacks, iso_train_result *result);
 

@@ -142,9 +142,17 @@ iso_status iso_upload_slice(const iso_model *model, const iso_shadow *shadow, in
 iso_status iso_download_slice(const iso_model *model, const iso_shadow *shadow, int slice, size_t first,
                               size_t count, void *to);
 
-/* With an adapter, these go by the names in its file. */
+/* For shadows that take turns in the same memory: called with each one's index, around its turn. */
+typedef struct {
+    iso_status (*before)(void *context, int index);
+    iso_status (*after)(void *context, int index); /* only when reading */
+    void *context;
+} iso_shadow_hooks;
+
+/* With an adapter, these go by the names in its file. All shadows have one type. `hooks` may be NULL. */
 iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
-                             iso_stored_type type, const char *path, char sha256[65]);
-iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, int count, const char *path);
+                             const iso_shadow_hooks *hooks, const char *path, char sha256[65]);
+iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, int count,
+                            const iso_shadow_hooks *hooks, const char *path);
 
 #endif

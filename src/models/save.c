@@ -53,7 +53,8 @@ static iso_status write_slice(output *o, const iso_shadow *shadow, int s)
 }
 
 static iso_status write_file(const iso_model *model, const iso_shadow *shadows, int count,
-                             iso_stored_type type, bool merges, const char *path, char sha256[65])
+                             const iso_shadow_hooks *hooks, iso_stored_type type, bool merges,
+                             const char *path, char sha256[65])
 {
     iso_stored_tensor *tensors = calloc(count * ISO_COUNT(shadows->parameter->slices) + 1, sizeof *tensors);
     output *o = calloc(1, sizeof *o);
@@ -73,9 +74,11 @@ static iso_status write_file(const iso_model *model, const iso_shadow *shadows, 
                     (iso_stored_tensor){name, type, slice->rank, {slice->shape[0], slice->shape[1]}};
         }
     iso_status status = iso_safetensors_create(path, tensors, listed, NULL, &o->writer);
-    for (int i = 0; !status && i < count; i++)
+    for (int i = 0; !status && i < count; i++) {
+        status = hooks ? hooks->before(hooks->context, i) : ISO_OK;
         for (int s = 0; !status && s < shadows[i].parameter->slice_count; s++)
             status = write_slice(o, &shadows[i], s);
+    }
     if (status)
         iso_safetensors_discard(o->writer);
     else
@@ -85,10 +88,15 @@ static iso_status write_file(const iso_model *model, const iso_shadow *shadows, 
     return status;
 }
 
-iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
-                             iso_stored_type type, const char *path, char sha256[65])
+static iso_stored_type type_in_file(const iso_shadow *shadow)
 {
-    return write_file(model, shadows, count, type, false, path, sha256);
+    return shadow->type == ISO_F32 ? ISO_STORED_F32 : ISO_STORED_BF16;
+}
+
+iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
+                             const iso_shadow_hooks *hooks, const char *path, char sha256[65])
+{
+    return write_file(model, shadows, count, hooks, type_in_file(shadows), false, path, sha256);
 }
 
 /* Checks a slice's tensor, and with `upload` takes its values. */
@@ -96,7 +104,7 @@ static iso_status read_slice(const iso_model *model, const iso_safetensors *file
                              int s, bool upload)
 {
     const iso_slice *slice = &shadow->parameter->slices[s];
-    const iso_stored_type type = shadow->type == ISO_F32 ? ISO_STORED_F32 : ISO_STORED_BF16;
+    const iso_stored_type type = type_in_file(shadow);
     const iso_stored_tensor *t;
     ISO_TRY(iso_safetensors_require(file, name_in_file(model, slice, false), slice->rank, slice->shape, &t));
     if (t->type != type)
@@ -109,15 +117,25 @@ static iso_status read_slice(const iso_model *model, const iso_safetensors *file
     return ISO_OK;
 }
 
-iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, int count, const char *path)
+static iso_status read_shadow(const iso_model *model, const iso_safetensors *file, const iso_shadow *shadows,
+                              int index, const iso_shadow_hooks *hooks, bool upload)
+{
+    if (hooks && upload)
+        ISO_TRY(hooks->before(hooks->context, index));
+    for (int s = 0; s < shadows[index].parameter->slice_count; s++)
+        ISO_TRY(read_slice(model, file, &shadows[index], s, upload));
+    return hooks && upload ? hooks->after(hooks->context, index) : ISO_OK;
+}
+
+iso_status iso_read_shadows(const iso_model *model, const iso_shadow *shadows, int count,
+                            const iso_shadow_hooks *hooks, const char *path)
 {
     iso_safetensors *file;
     ISO_TRY(iso_safetensors_open(path, &file));
     iso_status status = ISO_OK;
     for (int upload = 0; upload <= 1; upload++)
         for (int i = 0; !status && i < count; i++)
-            for (int s = 0; !status && s < shadows[i].parameter->slice_count; s++)
-                status = read_slice(model, file, &shadows[i], s, upload);
+            status = read_shadow(model, file, shadows, i, hooks, upload);
     iso_safetensors_close(file);
     return status;
 }
@@ -148,7 +166,8 @@ static iso_status write_weights(const iso_model *model, const char *folder, iso_
     for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
         if (!merges || iso_is_in_base(model, p) || (p == model->head && !stays_tied(model)))
             shadows[count++] = iso_current_values(p);
-    const iso_status status = write_file(model, shadows, count, stored_type(dtype), merges, path, sha256);
+    const iso_status status =
+        write_file(model, shadows, count, NULL, stored_type(dtype), merges, path, sha256);
     free(shadows);
     return status;
 }

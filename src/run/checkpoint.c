@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "run/dpo.h"
 #include "run/files.h"
+#include "run/team.h"
 
 #define MANIFEST "checkpoint.json"
 #define RETIRED_MANIFEST ".removing"
@@ -118,7 +118,7 @@ static iso_status write_state(iso_job *job, const char *stage, json_t *manifest)
     for (int i = 1; i < STATE_FILES; i++) {
         char path[PATH_MAX], sha256[ISO_SHA256_HEX];
         ISO_TRY(iso_path_join(path, stage, state_file(manifest, STATES[i])));
-        ISO_TRY(iso_trainer_save(job->trainer, STATES[i], path, sha256));
+        ISO_TRY(iso_team_save(job, STATES[i], path, sha256));
         if (json_object_set_new(files, state_file(manifest, STATES[i]), json_string(sha256)))
             return iso_no_memory();
     }
@@ -191,7 +191,7 @@ static iso_status load_state(iso_job *job, const char *folder, const json_t *man
     for (int i = 0; i < STATE_FILES; i++) {
         char path[PATH_MAX];
         ISO_TRY(iso_path_join(path, folder, state_file(manifest, STATES[i])));
-        ISO_TRY(iso_trainer_load(job->trainer, STATES[i], path));
+        ISO_TRY(iso_team_load(job, STATES[i], path));
     }
     return ISO_OK;
 }
@@ -207,7 +207,7 @@ static iso_status try_checkpoint(iso_job *job, const char *run, const iso_log *l
     if (!status)
         status = check_step(folder, manifest, log, step);
     if (!status) {
-        status = iso_dpo_keep_reference(job, step + 1);
+        status = iso_team_keep_reference(job, step + 1);
         if (!status)
             status = load_state(job, folder, manifest);
         *restored = step;

@@ -115,17 +115,22 @@ int iso_record_differences(const json_t *a, const json_t *b, const char *separat
     return list.count;
 }
 
-iso_status iso_record_require_same(const json_t *stored, const json_t *now)
+iso_status iso_record_require_equal(const json_t *a, const json_t *b, const char *heading)
 {
     char *text = NULL;
     size_t size;
     FILE *stream = open_memstream(&text, &size);
     if (!stream)
         return iso_no_memory();
-    const int count = iso_record_differences(stored, now, "\n  ", stream);
+    const int count = iso_record_differences(a, b, "\n  ", stream);
     iso_status status = fclose(stream) || !text ? iso_no_memory() : ISO_OK;
     if (!status && count)
-        status = iso_fail(ISO_MISMATCH, "the run's record, against what is given now:%s", text);
+        status = iso_fail(ISO_MISMATCH, "%s%s", heading, text);
     free(text);
     return status;
+}
+
+iso_status iso_record_require_same(const json_t *stored, const json_t *now)
+{
+    return iso_record_require_equal(stored, now, "the run's record, against what is given now:");
 }

@@ -69,7 +69,7 @@ const iso_field iso_fields[] = {
     {CHOICE(trainer.moments), {"moments", ISO_ROLE_RECIPE, "f32|bf16-m|bf16", "f32",
         "hold neither moment, the first or both in bf16"}},
     {CHOICE(model.math), {"math", ISO_ROLE_RECIPE, "x16|f32|x8", "x16", "the arithmetic"}},
-    {INT(trainer.groups, 1, 64), {"groups", ISO_ROLE_RECIPE, "N", "8",
+    {INT(trainer.groups, 1, 4096), {"groups", ISO_ROLE_RECIPE, "N", "8",
         "the most partial sums in a step's gradient"}},
     {CHOICE(save_dtype), {"save-dtype", ISO_ROLE_RECIPE, "f32|bf16", "f32", "the type of the final weights"}},
 

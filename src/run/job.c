@@ -109,6 +109,7 @@ static int64_t count_examples(const iso_data *data)
 iso_status iso_job_read_inputs(iso_job *job, iso_runtime *runtime)
 {
     iso_recipe *recipe = &job->recipe;
+    job->runtime = runtime;
     ISO_TRY(open_model(job, runtime));
     const iso_model_info model = iso_model_describe(job->model);
     if (recipe->trainer.seq_len == ISO_UNSET)
@@ -166,7 +167,11 @@ void iso_job_notice(const iso_job *job, const char *format, ...)
 
 bool iso_job_should_stop(const iso_job *job)
 {
-    return job->callbacks.stop && job->callbacks.stop(job->callbacks.context);
+    bool stop = job->stopping || (job->callbacks.stop && job->callbacks.stop(job->callbacks.context));
+    /* Ranks that cannot be reached fail the next piece of work, with a message. */
+    if (job->together && iso_ranks_merge(job->runtime->ranks, &stop, sizeof stop))
+        return false;
+    return stop;
 }
 
 static iso_document document_at(const iso_data *data, int64_t index)

@@ -10,6 +10,8 @@ typedef struct iso_dpo iso_dpo;
 typedef struct {
     iso_recipe recipe; /* settled */
     iso_run_callbacks callbacks;
+    iso_runtime *runtime;
+    bool together, stopping; /* all ranks are carrying out an order; one was asked to stop in the last step */
     iso_model_source source;
     iso_model *model;
     iso_chat *chat;
@@ -37,6 +39,7 @@ iso_status iso_job_open_trainer(iso_job *job);
 void iso_job_announce(const iso_job *job, int64_t first_step, int64_t last_step);
 
 __attribute__((format(printf, 2, 3))) void iso_job_notice(const iso_job *job, const char *format, ...);
+/* While the ranks work together, all ask, and get the same answer. */
 bool iso_job_should_stop(const iso_job *job);
 
 iso_status iso_job_step(iso_job *job, int64_t step, iso_run_step *row);

@@ -31,6 +31,7 @@ bool iso_record_weights(const json_t *record, iso_train_result *weights);
 int iso_record_differences(const json_t *a, const json_t *b, const char *separator, FILE *text);
 
 /* ISO_MISMATCH, with those phrases, if there are any. */
+iso_status iso_record_require_equal(const json_t *a, const json_t *b, const char *heading);
 iso_status iso_record_require_same(const json_t *stored, const json_t *now);
 
 #endif

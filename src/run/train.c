@@ -8,6 +8,8 @@
 #include "run/files.h"
 #include "run/folder.h"
 #include "run/record.h"
+#include "run/team.h"
+#include "runtime/runtime.h"
 
 typedef struct {
     iso_job job;
@@ -67,8 +69,8 @@ static iso_status take_step(training *run, int64_t step)
 {
     iso_job *job = &run->job;
     iso_run_step row;
-    ISO_TRY(iso_job_step(job, step, &row));
-    const iso_status evaluation = iso_job_evaluates(job, step) ? iso_job_evaluate(job, &row) : ISO_OK;
+    ISO_TRY(iso_team_step(job, step, &row));
+    const iso_status evaluation = iso_job_evaluates(job, step) ? iso_team_evaluate(job, &row) : ISO_OK;
     ISO_TRY(iso_log_append(&run->log, &row));
     if (job->callbacks.step)
         job->callbacks.step(job->callbacks.context, &row);
@@ -82,7 +84,7 @@ static iso_status take_steps(training *run)
     const int64_t done = (int64_t)run->log.rows.count;
     iso_job_announce(job, done + 1, job->recipe.steps);
     if (done && iso_job_evaluates(job, done) && !run->log.rows.items[done - 1].evaluated) {
-        ISO_TRY(iso_job_evaluate(job, &run->log.rows.items[done - 1]));
+        ISO_TRY(iso_team_evaluate(job, &run->log.rows.items[done - 1]));
         ISO_TRY(iso_log_restart(&run->log, job->recipe.out, done));
     }
     for (int64_t step = done + 1; step <= job->recipe.steps; step++)
@@ -169,20 +171,19 @@ static iso_status prepare_folder(training *run, bool resuming)
     return iso_log_restart(&run->log, out, run->saved_step);
 }
 
-static iso_status train(training *run, iso_runtime *runtime, iso_train_result *result)
+static iso_status train(training *run, iso_train_result *result)
 {
     iso_job *job = &run->job;
     ISO_TRY(claim_folder(run));
-    ISO_TRY(iso_job_read_inputs(job, runtime));
+    ISO_TRY(iso_team_read_inputs(job, &run->record));
     ISO_TRY(iso_folder_check_inputs(job->recipe.out, job)); /* an adapter may have led to its base */
-    ISO_TRY(iso_record_make(job, job->recipe.out, &run->record));
     const bool resuming = run->earlier && job->recipe.resume;
     bool finished = false;
     if (resuming)
         ISO_TRY(check_resumable(run, result, &finished));
     if (finished)
         return ISO_OK;
-    ISO_TRY(iso_job_open_trainer(job));
+    ISO_TRY(iso_team_open_trainer(job));
     ISO_TRY(check_room(run));
     if (run->earlier && !resuming && iso_job_should_stop(job))
         return iso_fail(ISO_STOPPED, "stopped before the run in %s was replaced", job->recipe.out);
@@ -197,9 +198,14 @@ iso_status iso_train(iso_runtime *runtime, const iso_settings *settings, const i
 {
     ISO_DEFAULT_FLOATS;
     training run = {0};
-    iso_status status = iso_job_open(&run.job, settings, callbacks);
-    if (!status)
-        status = train(&run, runtime, result);
+    iso_status status = iso_ranks_agree(runtime->ranks, iso_job_open(&run.job, settings, callbacks));
+    run.job.runtime = runtime;
+    if (iso_runtime_rank(runtime)) {
+        status = !status ? iso_team_follow(&run.job) : runtime->ranks->failed_together ? ISO_OK : status;
+    } else if (!status) {
+        status = train(&run, result);
+        iso_team_dismiss(&run.job);
+    }
     iso_log_close(&run.log);
     json_decref(run.record);
     json_decref(run.earlier);

@@ -9,6 +9,7 @@
 #include "run/checkpoint.h"
 #include "run/files.h"
 #include "run/stored.h"
+#include "runtime/runtime.h"
 
 typedef struct {
     iso_stored_run stored;
@@ -153,6 +154,8 @@ static iso_status replay_weights(replay *run)
 static iso_status verify(replay *run, iso_runtime *runtime, const iso_verify_options *options,
                          const iso_run_callbacks *callbacks)
 {
+    if (runtime->ranks)
+        return iso_fail(ISO_UNSUPPORTED, "a replay runs in one process; open its runtime without join_ranks");
     run->result->steps = run->stored.steps;
     run->result->logged_steps = run->stored.logged_steps;
     ISO_TRY(check_replayable(&run->stored));

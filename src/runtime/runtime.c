@@ -1,9 +1,5 @@
 #include "runtime/runtime.h"
 
-#include <dlfcn.h>
-#include <libgen.h>
-#include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,47 +8,26 @@
 #include "backends/cuda/module.h"
 #include "backends/host.h"
 #include "base/error.h"
+#include "base/module.h"
 
 enum { MAX_THREADS = 1024 };
 
-#define MODULE_NAME "libisobit-cuda.so"
-
-/* Beside the program or library that holds this code. The loader's $ORIGIN will not do: under a sanitizer or
- * a profiler that wraps dlopen, it is that tool's folder. */
-static iso_status find_module(char *path, size_t size)
-{
-    Dl_info info;
-    struct link_map *self;
-    char file[PATH_MAX];
-    if (!dladdr1((void *)find_module, &info, (void **)&self, RTLD_DL_LINKMAP) ||
-        !realpath(*self->l_name ? self->l_name : "/proc/self/exe", file))
-        return iso_fail(ISO_DEVICE, "cannot locate " MODULE_NAME "; set ISOBIT_CUDA_MODULE to its path");
-    snprintf(path, size, "%s/" MODULE_NAME, dirname(file));
-    return ISO_OK;
-}
-
-/* The module stays loaded, since the CUDA runtime cannot be unloaded safely. */
 static iso_status open_cuda(int index, iso_backend **backend)
 {
-    char beside[PATH_MAX + sizeof MODULE_NAME];
-    const char *named = getenv("ISOBIT_CUDA_MODULE");
-    if (!named)
-        ISO_TRY(find_module(beside, sizeof beside));
-    void *module = dlopen(named ? named : beside, RTLD_NOW | RTLD_LOCAL);
-    /* A program with the static library inside has it on its library path, as the installed command does. */
-    if (!module && !named)
-        module = dlopen("libisobit-cuda.so", RTLD_NOW | RTLD_LOCAL);
-    iso_cuda_open_function *open = module ? (iso_cuda_open_function *)dlsym(module, "iso_cuda_open") : NULL;
+    iso_cuda_open_function *open = (iso_cuda_open_function *)iso_module_symbol(
+        "libisobit-cuda.so", "ISOBIT_CUDA_MODULE", "iso_cuda_open");
     if (!open)
         return iso_fail(
             ISO_DEVICE,
             "this build has no CUDA module (%s); build with the CUDA toolkit installed, or use --device cpu",
-            dlerror());
+            iso_error_message());
     return open(index, ISO_ARITHMETIC_VERSION, iso_set_error, backend);
 }
 
-static iso_status open_backend(const iso_runtime_options *options, iso_backend **backend)
+static iso_status open_backend(const iso_runtime_options *options, const iso_ranks *ranks,
+                               iso_backend **backend)
 {
+    const int own_gpu = ISO_CUDA_IN_TURN(ranks ? ranks->place : 0);
     if (options->threads < 0 || options->threads > MAX_THREADS)
         return iso_fail(ISO_INVALID, "the thread count is %d, but must be from 1 to %d", options->threads,
                         MAX_THREADS);
@@ -61,37 +36,83 @@ static iso_status open_backend(const iso_runtime_options *options, iso_backend *
         return iso_fail(ISO_INVALID,
                         "an instruction set or the reference dispatch runs on the CPU, not on a CUDA device");
     if (options->device == ISO_DEVICE_CUDA)
-        return open_cuda(options->device_index, backend);
-    if (options->device == ISO_DEVICE_AUTO && isa == ISO_ISA_AUTO && !open_cuda(0, backend))
+        return open_cuda(options->device_index < 0 ? own_gpu : options->device_index, backend);
+    if (options->device == ISO_DEVICE_AUTO && isa == ISO_ISA_AUTO && !open_cuda(own_gpu, backend))
         return ISO_OK;
-    return iso_cpu_open(isa, options->threads ? options->threads : iso_host_cores(), backend);
+    const int cores = iso_host_cores() / (ranks ? ranks->core_sharers : 1);
+    return iso_cpu_open(isa, options->threads ? options->threads : ISO_MAX(1, cores), backend);
+}
+
+static void describe(iso_runtime *runtime)
+{
+    const iso_ranks *ranks = runtime->ranks;
+    const char *device = runtime->backend->description;
+    char *text = runtime->description;
+    if (!ranks)
+        snprintf(text, sizeof runtime->description, "%s", device);
+    else if (!ranks->detour)
+        snprintf(text, sizeof runtime->description, "%s (rank %d of %d, over %s)", device, ranks->rank,
+                 ranks->count, ranks->link->name);
+    else
+        snprintf(text, sizeof runtime->description,
+                 "%s (rank %d of %d, over %s; not between GPUs directly, as %s)", device, ranks->rank,
+                 ranks->count, ranks->link->name, ranks->detour);
+}
+
+static iso_status open_parts(const iso_runtime_options *options, iso_runtime *runtime)
+{
+    ISO_TRY(iso_ranks_agree(runtime->ranks, open_backend(options, runtime->ranks, &runtime->backend)));
+    if (runtime->ranks)
+        ISO_TRY(iso_ranks_connect(runtime->ranks, runtime->backend));
+    describe(runtime);
+    return ISO_OK;
+}
+
+iso_status iso_runtime_open_among(const iso_runtime_options *options, iso_ranks *ranks, iso_runtime **runtime)
+{
+    ISO_DEFAULT_FLOATS; /* new threads inherit the register */
+    iso_runtime *opened = malloc(sizeof *opened);
+    if (!opened) {
+        iso_ranks_abandon(ranks);
+        iso_ranks_close(ranks);
+        return iso_no_memory();
+    }
+    *opened = (iso_runtime){.dispatch = options->dispatch, .threads = options->threads, .ranks = ranks};
+    const iso_status status = open_parts(options, opened);
+    if (status)
+        iso_runtime_close(opened);
+    else
+        *runtime = opened;
+    return status;
 }
 
 iso_status iso_runtime_open(const iso_runtime_options *options, iso_runtime **runtime)
 {
-    ISO_DEFAULT_FLOATS; /* new threads inherit the register */
-    iso_backend *backend;
-    ISO_TRY(open_backend(options, &backend));
-    if (!(*runtime = malloc(sizeof **runtime))) {
-        backend->close(backend);
-        return iso_no_memory();
-    }
-    **runtime = (iso_runtime){backend, options->dispatch, options->threads};
-    return ISO_OK;
+    iso_ranks *ranks = NULL;
+    if (options->join_ranks)
+        ISO_TRY(iso_ranks_join(&ranks));
+    return iso_runtime_open_among(options, ranks, runtime);
 }
 
 void iso_runtime_close(iso_runtime *runtime)
 {
     if (!runtime)
         return;
-    runtime->backend->close(runtime->backend);
+    iso_ranks_close(runtime->ranks);
+    if (runtime->backend)
+        runtime->backend->close(runtime->backend);
     free(runtime->timings.items);
     free(runtime);
 }
 
 const char *iso_runtime_describe(const iso_runtime *runtime)
 {
-    return runtime->backend->description;
+    return runtime->description;
+}
+
+int iso_runtime_rank(const iso_runtime *runtime)
+{
+    return runtime->ranks ? runtime->ranks->rank : 0;
 }
 
 int iso_runtime_timings(const iso_runtime *runtime, const iso_timing **timings)
@@ -130,7 +151,8 @@ void iso_buffer_free(iso_runtime *runtime, iso_buffer *buffer)
 
 iso_status iso_require_memory(iso_runtime *runtime, size_t bytes, const char *advice)
 {
-    const size_t available = runtime->backend->free_bytes(runtime->backend);
+    const size_t available = runtime->backend->free_bytes(runtime->backend) /
+                             (runtime->ranks ? runtime->ranks->memory_sharers : 1);
     if (bytes <= available)
         return ISO_OK;
     return iso_fail(ISO_NO_MEMORY, "this needs %.2f GiB of memory and %.2f GiB are free (%s); %s",

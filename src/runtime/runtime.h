@@ -5,13 +5,20 @@
 #include "base/array.h"
 #include "graph/backend.h"
 #include "isobit/runtime.h"
+#include "ranks/ranks.h"
 
 struct iso_runtime {
     iso_backend *backend;
     iso_dispatch dispatch;
     int threads; /* as asked for: 0 is every core */
     ISO_ARRAY(iso_timing) timings;
+    iso_ranks *ranks; /* NULL in a process that is alone */
+    char description[320];
 };
+
+/* Takes over `ranks`, which may be NULL, even on failure. */
+iso_status iso_runtime_open_among(const iso_runtime_options *options, iso_ranks *ranks,
+                                  iso_runtime **runtime);
 
 typedef struct {
     void *data;

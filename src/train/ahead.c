@@ -41,13 +41,28 @@ static iso_status score(iso_trainer *trainer, const stragglers *found, float *lo
     return ISO_OK;
 }
 
+static iso_status check_count(const iso_trainer_options *options, int count)
+{
+    if (count % options->weighed_together)
+        return iso_fail(ISO_INVALID, "a batch has %d documents, but they are weighed %d at a time", count,
+                        options->weighed_together);
+    return ISO_OK;
+}
+
+iso_status iso_weigh_ahead(iso_trainer *trainer, const iso_trainer_options *options,
+                           const iso_document *documents, int count)
+{
+    iso_step_result result;
+    ISO_TRY(check_count(options, count));
+    ISO_TRY(iso_trainer_evaluate(trainer, documents, count, &result));
+    return iso_call_weigh(options, 0, count, result.logprobs);
+}
+
 iso_status iso_score_ahead(iso_trainer *trainer, iso_pass *pass, iso_bins *bins,
                            const iso_document *documents, int64_t step)
 {
     const int count = bins->bins.items[bins->bin_count].first_document;
-    if (count % pass->options->weighed_together)
-        return iso_fail(ISO_INVALID, "a batch has %d documents, but they are weighed %d at a time", count,
-                        pass->options->weighed_together);
+    ISO_TRY(check_count(pass->options, count));
     ISO_TRY(iso_reserve(&pass->early_log_probs, (size_t)bins->targets));
     stragglers found = {0};
     iso_status status = find_stragglers(pass, bins, documents, &found);

@@ -9,4 +9,8 @@
 iso_status iso_score_ahead(iso_trainer *trainer, iso_pass *pass, iso_bins *bins,
                            const iso_document *documents, int64_t step);
 
+/* Scores and weighs all documents. Ranks do so, since a document's partner may be on another. */
+iso_status iso_weigh_ahead(iso_trainer *trainer, const iso_trainer_options *options,
+                           const iso_document *documents, int count);
+
 #endif

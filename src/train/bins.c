@@ -87,6 +87,6 @@ void iso_fill_axis(const iso_bins *b, iso_axis_kind kind, int first, int end, is
         axis->flags |= ISO_RESUMES;
     if (end < (int)b->tiles[kind].count && tiles[end].group == tiles[end - 1].group)
         axis->flags |= ISO_SUSPENDS;
-    if (tiles[first].group != tiles[0].group)
+    if (tiles[first].group != tiles[0].group && !b->groups_apart)
         axis->flags |= ISO_ADDS;
 }

@@ -21,6 +21,7 @@ typedef struct {
     ISO_ARRAY(iso_tile) tiles[2];
     int bin_count;
     int64_t tokens, targets;
+    bool groups_apart; /* each group's gradient replaces the last one's, instead of adding to it */
 } iso_bins;
 
 static inline bool iso_is_target(const iso_document *document, int position)

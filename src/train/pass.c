@@ -92,7 +92,7 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
     g->cuts_groups = !pass->chunks_hold_groups;
     for (int i = 0; i < chunks; i++)
         add_chunk(pass, chunk_rows);
-    if (differentiated && options->weigh)
+    if (differentiated && options->weigh && !model->runtime->ranks)
         add_heads(pass, hidden, sites, true);
     add_heads(pass, hidden, sites, false);
     g->cuts_groups = !pass->whole_groups;
@@ -196,7 +196,7 @@ static int collect(const iso_pass *pass, const iso_chunk *chunk, const iso_tenso
     return count;
 }
 
-static void collect_results(const iso_pass *pass, int target, float *log_probs)
+void iso_pass_collect(const iso_pass *pass, int target, float *log_probs)
 {
     for (const iso_chunk *chunk = pass->chunks.items; chunk < pass->chunks.items + pass->chunks.count;
          chunk++) {
@@ -219,7 +219,12 @@ static iso_status weigh(iso_pass *pass, const iso_bin *first, const iso_bin *end
     for (; from % options->weighed_together; from++)
         log_probs += iso_count_targets(&documents[from]);
     const int count = ISO_ROUND_UP(end->first_document, options->weighed_together) - from;
-    return !count || options->weigh(options->weigh_context, from, count, log_probs)
+    return iso_call_weigh(options, from, count, log_probs);
+}
+
+iso_status iso_call_weigh(const iso_trainer_options *options, int first, int count, const float *log_probs)
+{
+    return !count || options->weigh(options->weigh_context, first, count, log_probs)
                ? ISO_OK
                : iso_fail(ISO_STOPPED, "the step was stopped before its update");
 }
@@ -232,6 +237,17 @@ const iso_bin *iso_pass_end(const iso_pass *pass, const iso_bins *bins, const is
     return end;
 }
 
+iso_status iso_pass_fill(iso_pass *pass, const iso_bins *bins, const iso_bin *first, const iso_bin *end,
+                         const iso_document *documents)
+{
+    ISO_TRY(fill_tokens(pass, bins, first, end, documents));
+    fill_chunks(pass, bins, first->first_tile[ISO_TARGET_AXIS], end->first_tile[ISO_TARGET_AXIS]);
+    if (pass->llama.plan.pause)
+        ISO_TRY(weigh(pass, first, end, documents));
+    fill_weights(pass, bins, documents + first->first_document);
+    return ISO_OK;
+}
+
 iso_status iso_pass_run(iso_pass *pass, iso_part part, const iso_bins *bins, const iso_document *documents,
                         float *log_probs)
 {
@@ -239,13 +255,9 @@ iso_status iso_pass_run(iso_pass *pass, iso_part part, const iso_bins *bins, con
     for (const iso_bin *first = bins->bins.items, *end; first < bins->bins.items + bins->bin_count;
          first = end) {
         end = iso_pass_end(pass, bins, first);
-        ISO_TRY(fill_tokens(pass, bins, first, end, documents));
-        fill_chunks(pass, bins, first->first_tile[ISO_TARGET_AXIS], end->first_tile[ISO_TARGET_AXIS]);
-        if (pass->llama.plan.pause)
-            ISO_TRY(weigh(pass, first, end, documents));
-        fill_weights(pass, bins, documents + first->first_document);
+        ISO_TRY(iso_pass_fill(pass, bins, first, end, documents));
         ISO_TRY(iso_plan_run(&pass->llama.plan, part));
-        collect_results(pass, first->first_target, log_probs);
+        iso_pass_collect(pass, first->first_target, log_probs);
     }
     return ISO_OK;
 }

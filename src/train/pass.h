@@ -30,8 +30,15 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
                     const iso_buffer *rope, iso_pass_kind kind);
 void iso_pass_free(iso_pass *pass);
 
+iso_status iso_call_weigh(const iso_trainer_options *options, int first, int count, const float *log_probs);
+
 /* The end of the pass that starts with bin `first`. */
 const iso_bin *iso_pass_end(const iso_pass *pass, const iso_bins *bins, const iso_bin *first);
+
+/* Around one pass: writes its inputs, and copies out its results, which start at the step's `target`. */
+iso_status iso_pass_fill(iso_pass *pass, const iso_bins *bins, const iso_bin *first, const iso_bin *end,
+                         const iso_document *documents);
+void iso_pass_collect(const iso_pass *pass, int target, float *log_probs);
 
 /* Runs `part` of the plan over all bins, pass by pass, and writes each target's log-probability. */
 iso_status iso_pass_run(iso_pass *pass, iso_part part, const iso_bins *bins, const iso_document *documents,

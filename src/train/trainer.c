@@ -7,90 +7,28 @@
 #include "models/rope.h"
 #include "ops/ops.h"
 #include "train/ahead.h"
+#include "train/sharing.h"
 
 enum { DEFAULT_GROUPS = 8, MAX_STEP_TOKENS = 1 << 30, MAX_PASS_ROWS = 1 << 20 };
-
-typedef struct {
-    const iso_parameter *parameter;
-    iso_tensor *gradient;
-    iso_buffer moments[2];
-    /* Ones on the blocks of a B factor and zeros beside them, where its gradient must not count. */
-    iso_buffer own_mask;
-    const iso_buffer *mask; /* that, an equal one, or NULL if none is needed */
-} trained;
 
 struct iso_trainer {
     iso_model *model;
     iso_trainer_options options;
     iso_buffer rope;
-    ISO_ARRAY(trained) trained;
+    iso_trained_list trained;
+    iso_sharing sharing; /* unused in a process that is alone */
     iso_pass training, evaluation, base_evaluation;
     iso_tensor *constants, *squares, *clip;
     iso_bins bins;
     ISO_ARRAY(float) digested; /* the log-probs, then the gradients' sums of squares */
 };
 
-static iso_type moment_type(const iso_trainer *t, int moment)
-{
-    return t->options.moments >= (moment ? ISO_MOMENTS_BF16 : ISO_MOMENTS_BF16_M) ? ISO_BF16 : ISO_F32;
-}
-
-static size_t moment_bytes(const iso_trainer *t, const iso_parameter *p, int moment)
-{
-    return (size_t)p->rows * p->cols * iso_value_bytes(moment_type(t, moment));
-}
-
-static size_t mask_bytes(const trained *entry)
-{
-    return entry->mask == &entry->own_mask ? sizeof(float) * entry->parameter->rows * entry->parameter->cols
-                                           : 0;
-}
-
-static bool have_same_blocks(const iso_parameter *p, const iso_parameter *q)
-{
-    bool same = p->rows == q->rows && p->cols == q->cols && p->slice_count == q->slice_count;
-    for (int s = 0; same && s < p->slice_count; s++)
-        same = p->slices[s].offset == q->slices[s].offset && p->slices[s].shape[0] == q->slices[s].shape[0];
-    return same;
-}
-
-/* Layers that are adapted alike share their masks. */
-static void choose_masks(iso_trainer *t)
-{
-    for (trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++) {
-        if (!(entry->parameter->roles & ISO_FACTOR_B) || iso_is_covered(entry->parameter))
-            continue;
-        entry->mask = &entry->own_mask;
-        for (const trained *other = t->trained.items; other < entry; other++)
-            if (other->mask && have_same_blocks(other->parameter, entry->parameter))
-                entry->mask = other->mask;
-    }
-}
-
-static iso_status load_mask(iso_runtime *runtime, trained *entry)
-{
-    const iso_parameter *p = entry->parameter;
-    const size_t bytes = mask_bytes(entry);
-    if (!bytes)
-        return ISO_OK;
-    ISO_TRY(iso_buffer_allocate(runtime, bytes, &entry->own_mask));
-    float *mask = calloc(1, bytes);
-    if (!mask)
-        return iso_no_memory();
-    for (const iso_slice *s = p->slices; s < p->slices + p->slice_count; s++)
-        for (size_t i = 0; i < iso_slice_count(s); i++)
-            mask[iso_slice_place(p, s, i)] = 1;
-    const iso_status status = runtime->backend->upload(runtime->backend, entry->own_mask.data, mask, bytes);
-    free(mask);
-    return status;
-}
-
 static void add_update(iso_trainer *t, iso_tensor **gradients)
 {
     iso_llama *llama = &t->training.llama;
     iso_graph *g = &llama->plan.graph;
     for (size_t i = 0; i < t->trained.count; i++) {
-        trained *entry = &t->trained.items[i];
+        iso_trained *entry = &t->trained.items[i];
         const iso_parameter *p = entry->parameter;
         gradients[i] = iso_parameter_gradient(g, llama->values[p - t->model->parameters]);
         if (entry->mask)
@@ -105,41 +43,51 @@ static void add_update(iso_trainer *t, iso_tensor **gradients)
     t->clip = iso_clip(g, t->squares, (float)t->options.max_grad_norm);
     t->squares->storage = t->clip->storage = ISO_OUTPUT;
     for (size_t i = 0; i < t->trained.count; i++) {
-        const trained *entry = &t->trained.items[i];
-        const iso_parameter *p = entry->parameter;
-        iso_updated update = {llama->values[p - t->model->parameters], entry->gradient,
-                              .site = (uint32_t)i + 1, .decays = !(p->roles & (ISO_NORM | ISO_BIAS))};
-        update.m = iso_external(g, "m", moment_type(t, 0), p->rows, p->cols, &entry->moments[0].data);
-        update.v = iso_external(g, "v", moment_type(t, 1), p->rows, p->cols, &entry->moments[1].data);
-        iso_adamw_update(g, update, t->clip, t->constants);
+        const iso_trained *entry = &t->trained.items[i];
+        iso_update_trained(g, &t->trained, entry, llama->values[entry->parameter - t->model->parameters],
+                           entry->gradient, t->clip, t->constants);
     }
+}
+
+static iso_ranks *ranks_of(const iso_trainer *t)
+{
+    return t->model->runtime->ranks;
+}
+
+/* A rank's passes hold one group at a time, since the groups' gradients travel apart. */
+static int most_bins(const iso_trainer *t)
+{
+    return ranks_of(t) ? ISO_CEIL_DIV(t->options.batch_size, t->options.groups) : t->options.batch_size;
 }
 
 /* If one pass always holds the step, the update is in the same dispatch, and gradients take the place of
  * the activations that the backward pass has finished with. */
 static bool repeats(const iso_trainer *t)
 {
-    return t->options.micro_batch < t->options.batch_size;
+    return t->options.micro_batch < most_bins(t);
 }
 
-static iso_status plan_training(iso_trainer *t)
+static iso_status plan_alone(iso_trainer *t)
 {
-    iso_graph *g = &t->training.llama.plan.graph;
-    iso_pass_free(&t->training);
-    iso_pass_build(&t->training, t->model, &t->options, &t->rope, ISO_PASS_TRAINS);
-    ISO_TRY(g->status);
-    g->repeated = repeats(t) ? g->nodes.count : 0;
     iso_tensor **gradients = calloc(t->trained.count, sizeof(iso_tensor *));
     if (!gradients)
         return iso_no_memory();
     add_update(t, gradients);
     free(gradients);
-    ISO_TRY(iso_plan_make(&t->training.llama.plan, t->model->runtime));
+    return iso_plan_make(&t->training.llama.plan, t->model->runtime);
+}
 
-    size_t bytes = t->training.llama.plan.layout.bytes + iso_model_missing_bytes(t->model);
-    for (const trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++)
-        bytes +=
-            moment_bytes(t, entry->parameter, 0) + moment_bytes(t, entry->parameter, 1) + mask_bytes(entry);
+static iso_status plan_training(iso_trainer *t)
+{
+    iso_graph *g = &t->training.llama.plan.graph;
+    iso_sharing_free(&t->sharing);
+    iso_pass_free(&t->training);
+    iso_pass_build(&t->training, t->model, &t->options, &t->rope, ISO_PASS_TRAINS);
+    ISO_TRY(g->status);
+    g->repeated = repeats(t) ? g->nodes.count : 0;
+    ISO_TRY(ranks_of(t) ? iso_sharing_plan(&t->sharing, &t->training, &t->trained) : plan_alone(t));
+    const size_t bytes = t->training.llama.plan.layout.bytes + iso_model_missing_bytes(t->model) +
+                         iso_trained_bytes(&t->trained) + iso_sharing_bytes(&t->sharing);
     return iso_require_memory(t->model->runtime, bytes,
                               t->model->adapter.rank
                                   ? "try a shorter --seq-len, a lower --lora-rank or a smaller model"
@@ -156,7 +104,7 @@ static iso_status fit_memory(iso_trainer *t)
      * no more rows to be busy, passes of half the length are as fast in much less memory. */
     const int rows = backend->pass_rows / (t->model->adapter.rank && backend->host_memory ? 2 : 1);
     const int asked = o->micro_batch ? o->micro_batch : rows / bin_rows;
-    o->micro_batch = ISO_MAX(1, ISO_MIN(asked, ISO_MIN(o->batch_size, MAX_PASS_ROWS / bin_rows)));
+    o->micro_batch = ISO_MAX(1, ISO_MIN(asked, ISO_MIN(most_bins(t), MAX_PASS_ROWS / bin_rows)));
     for (;;) {
         const iso_status status = plan_training(t);
         if (status != ISO_NO_MEMORY || (o->micro_batch == 1 && o->recompute))
@@ -190,20 +138,14 @@ static iso_status prepare(iso_trainer *t)
     t->options.groups = t->options.groups ? t->options.groups : DEFAULT_GROUPS;
     t->options.weighed_together = ISO_MAX(1, t->options.weighed_together);
     ISO_TRY(iso_model_thaw(model));
-    for (int i = 0; i < model->parameter_count; i++)
-        if (model->parameters[i].trained)
-            ISO_TRY(iso_push(&t->trained, (trained){&model->parameters[i]}));
-    choose_masks(t);
+    ISO_TRY(iso_list_trained(model, t->options.moments, &t->trained));
     ISO_TRY(fit_memory(t));
     ISO_TRY(iso_model_load(model));
     ISO_TRY(iso_rope_table(model, t->options.seq_len, &t->rope));
-    for (trained *entry = t->trained.items; entry < t->trained.items + t->trained.count; entry++) {
-        ISO_TRY(load_mask(model->runtime, entry));
-        for (int i = 0; i < 2; i++)
-            ISO_TRY(iso_buffer_allocate(model->runtime, moment_bytes(t, entry->parameter, i),
-                                        &entry->moments[i]));
-    }
-    return iso_plan_load(&t->training.llama.plan, NULL);
+    ISO_TRY(iso_load_trained(&t->trained));
+    ISO_TRY(iso_plan_load(&t->training.llama.plan, NULL));
+    t->bins.groups_apart = ranks_of(t);
+    return ranks_of(t) ? iso_sharing_load(&t->sharing) : ISO_OK;
 }
 
 iso_status iso_trainer_open(iso_model *model, const iso_trainer_options *options, iso_trainer **trainer)
@@ -214,7 +156,7 @@ iso_status iso_trainer_open(iso_model *model, const iso_trainer_options *options
         return iso_no_memory();
     t->model = model;
     t->options = *options;
-    const iso_status status = prepare(t);
+    const iso_status status = iso_ranks_agree(ranks_of(t), prepare(t));
     if (status)
         iso_trainer_close(t);
     *trainer = status ? NULL : t;
@@ -228,15 +170,10 @@ void iso_trainer_close(iso_trainer *trainer)
     iso_pass_free(&trainer->base_evaluation);
     iso_pass_free(&trainer->evaluation);
     iso_pass_free(&trainer->training);
-    for (trained *entry = trainer->trained.items; entry < trainer->trained.items + trainer->trained.count;
-         entry++) {
-        iso_buffer_free(trainer->model->runtime, &entry->moments[0]);
-        iso_buffer_free(trainer->model->runtime, &entry->moments[1]);
-        iso_buffer_free(trainer->model->runtime, &entry->own_mask);
-    }
+    iso_sharing_free(&trainer->sharing);
+    iso_free_trained(&trainer->trained);
     iso_buffer_free(trainer->model->runtime, &trainer->rope);
     iso_bins_free(&trainer->bins);
-    free(trainer->trained.items);
     free(trainer->digested.items);
     free(trainer);
 }
@@ -260,8 +197,9 @@ static iso_status run_documents(iso_trainer *t, iso_pass *pass, iso_part part, c
                         "no token of the batch carries loss, so there is nothing to learn from it");
     if (pass->llama.plan.pause)
         ISO_TRY(iso_score_ahead(t, pass, &t->bins, documents, step));
-    ISO_TRY(iso_reserve(&t->digested, (size_t)targets + t->squares->cols));
-    ISO_TRY(iso_pass_run(pass, part, &t->bins, documents, t->digested.items));
+    ISO_TRY(iso_reserve(&t->digested, (size_t)targets + t->trained.chunks));
+    ISO_TRY(ranks_of(t) ? iso_sharing_run(&t->sharing, pass, &t->bins, documents, t->digested.items)
+                        : iso_pass_run(pass, part, &t->bins, documents, t->digested.items));
     *result = (iso_step_result){iso_weighted_loss(&t->bins, documents, t->digested.items),
                                 0,
                                 t->bins.tokens,
@@ -271,28 +209,47 @@ static iso_status run_documents(iso_trainer *t, iso_pass *pass, iso_part part, c
     return ISO_OK;
 }
 
+/* These two put the gradients' sums of squares after the log-probs. */
+static iso_status step_alone(iso_trainer *t, const iso_document *documents, int count, int64_t step,
+                             iso_adamw constants, iso_step_result *result)
+{
+    iso_plan *plan = &t->training.llama.plan;
+    *(iso_adamw *)iso_plan_host(plan, t->constants) = constants;
+    ISO_TRY(run_documents(t, &t->training, repeats(t) ? ISO_REPEATED_PART : ISO_LAST_PART, documents, count,
+                          step, result));
+    if (repeats(t))
+        ISO_TRY(iso_plan_run(plan, ISO_LAST_PART));
+    result->grad_norm = *(const float *)iso_plan_host(plan, t->clip);
+    memcpy(t->digested.items + result->targets, iso_plan_host(plan, t->squares),
+           t->trained.chunks * sizeof(float));
+    return ISO_OK;
+}
+
+static iso_status step_with_ranks(iso_trainer *t, const iso_document *documents, int count, int64_t step,
+                                  iso_adamw constants, iso_step_result *result)
+{
+    if (t->options.weigh)
+        ISO_TRY(iso_weigh_ahead(t, &t->options, documents, count));
+    ISO_TRY(run_documents(t, &t->training, ISO_LAST_PART, documents, count, step, result));
+    return iso_sharing_update(&t->sharing, constants, t->digested.items + result->targets,
+                              &result->grad_norm);
+}
+
 iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents, int count, int64_t step,
                             double learning_rate, iso_step_result *result)
 {
     ISO_DEFAULT_FLOATS;
-    iso_plan *plan = &trainer->training.llama.plan;
     if (step < 1 || !(learning_rate >= 0))
         return iso_fail(ISO_INVALID, "steps count from 1, and the learning rate cannot be negative");
     trainer->model->updates++;
-    *(iso_adamw *)iso_plan_host(plan, trainer->constants) =
-        iso_adamw_constants(&trainer->options, step, learning_rate);
-    ISO_TRY(run_documents(trainer, &trainer->training, repeats(trainer) ? ISO_REPEATED_PART : ISO_LAST_PART,
-                          documents, count, step, result));
-    if (repeats(trainer))
-        ISO_TRY(iso_plan_run(plan, ISO_LAST_PART));
-    result->grad_norm = *(const float *)iso_plan_host(plan, trainer->clip);
+    const iso_adamw constants = iso_adamw_constants(&trainer->options, step, learning_rate);
+    ISO_TRY((ranks_of(trainer) ? step_with_ranks : step_alone)(trainer, documents, count, step, constants,
+                                                               result));
     if (!isfinite(result->grad_norm))
         return iso_fail(ISO_DIVERGED,
                         "at step %lld the loss or its gradient is not finite; try a lower learning rate",
                         (long long)step);
-    const size_t chunks = trainer->squares->cols;
-    memcpy(trainer->digested.items + result->targets, iso_plan_host(plan, trainer->squares),
-           chunks * sizeof(float));
+    const size_t chunks = trainer->trained.chunks;
     return iso_sha256(trainer->digested.items, (result->targets + chunks) * sizeof(float), result->digest);
 }
 
@@ -335,13 +292,13 @@ static iso_status list_state(const iso_trainer *t, iso_state state, iso_shadow *
     if (!(*shadows = calloc(t->trained.count, sizeof **shadows)))
         return iso_no_memory();
     for (size_t i = 0; i < t->trained.count; i++) {
-        const trained *entry = &t->trained.items[i];
+        const iso_trained *entry = &t->trained.items[i];
         const int moment = state == ISO_STATE_MOMENT2;
         iso_shadow shadow = {entry->parameter, entry->parameter->values.data, ISO_F32};
         if (state == ISO_STATE_GRADIENTS)
             shadow.data = iso_plan_view(&t->training.llama.plan, entry->gradient).data;
         else if (state != ISO_STATE_WEIGHTS)
-            shadow.data = entry->moments[moment].data, shadow.type = moment_type(t, moment);
+            shadow.data = entry->moments[moment].data, shadow.type = t->trained.moment_types[moment];
         (*shadows)[i] = shadow;
     }
     return ISO_OK;
@@ -350,10 +307,13 @@ static iso_status list_state(const iso_trainer *t, iso_state state, iso_shadow *
 iso_status iso_trainer_save(iso_trainer *trainer, iso_state state, const char *path, char sha256[65])
 {
     iso_shadow *shadows;
+    if (ranks_of(trainer) && ranks_of(trainer)->rank && state == ISO_STATE_WEIGHTS)
+        return ISO_OK;
     ISO_TRY(list_state(trainer, state, &shadows));
-    const iso_stored_type type = shadows->type == ISO_F32 ? ISO_STORED_F32 : ISO_STORED_BF16;
     const iso_status status =
-        iso_write_shadows(trainer->model, shadows, (int)trainer->trained.count, type, path, sha256);
+        ranks_of(trainer) && state != ISO_STATE_WEIGHTS
+            ? iso_sharing_write(&trainer->sharing, shadows, path, sha256)
+            : iso_write_shadows(trainer->model, shadows, (int)trainer->trained.count, NULL, path, sha256);
     free(shadows);
     return status;
 }
@@ -363,7 +323,9 @@ iso_status iso_trainer_load(iso_trainer *trainer, iso_state state, const char *p
     iso_shadow *shadows;
     ISO_TRY(list_state(trainer, state, &shadows));
     trainer->model->updates++;
-    const iso_status status = iso_read_shadows(trainer->model, shadows, (int)trainer->trained.count, path);
+    const iso_status status = ranks_of(trainer) ? iso_sharing_read(&trainer->sharing, shadows, path)
+                                                : iso_read_shadows(trainer->model, shadows,
+                                                                   (int)trainer->trained.count, NULL, path);
     free(shadows);
     return status;
 }

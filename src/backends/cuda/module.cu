@@ -8,6 +8,7 @@
 #include <new>
 
 #include "backends/cuda/cache_layout.cuh"
+#include "backends/cuda/nccl.cuh"
 #include "backends/cuda/program.cuh"
 
 namespace iso
@@ -196,6 +197,12 @@ iso_status run(iso_backend *backend, iso_program *program, double *seconds)
     return ISO_OK;
 }
 
+iso_status open_link(iso_backend *backend, iso_peers *peers, iso_link **link, const char **reason)
+{
+    const cuda_backend &self = enter(backend);
+    return open_nccl(self.stream, self.set_error, peers, link, reason);
+}
+
 /* The best path that the device has, that ISOBIT_CUDA_PATH allows, and that multiplies exactly. */
 iso_status choose_products(cuda_backend &self)
 {
@@ -224,7 +231,9 @@ iso_status open_device(cuda_backend &self)
                        CUDART_VERSION / 1000, cudaGetErrorString(error));
         return ISO_DEVICE;
     }
-    if (self.index < 0 || self.index >= count) {
+    if (self.index < 0)
+        self.index = ISO_CUDA_IN_TURN(self.index) % ISO_MAX(count, 1);
+    if (self.index >= count) {
         self.set_error("there is no cuda:%d: GPUs are numbered from 0 to %d", self.index, count - 1);
         return ISO_DEVICE;
     }
@@ -280,6 +289,7 @@ void fill_interface(iso_backend &backend)
     backend.export_view = caught<export_view>;
     backend.compile = caught<compile>;
     backend.run = run;
+    backend.open_link = caught<open_link>;
     backend.destroy = [](iso_backend *self, iso_program *program) {
         enter(self);
         delete program;

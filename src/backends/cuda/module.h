@@ -8,6 +8,9 @@
 extern "C" {
 #endif
 
+/* An index that stands for GPU number `turn`, modulo their number. It is its own inverse. */
+#define ISO_CUDA_IN_TURN(turn) (-1 - (turn))
+
 /* Opens GPU number `index`. Every failure of this call, or of the back end later, first hands its message
  * to `set_error`, which takes a printf format. */
 typedef iso_status iso_cuda_open_function(int index, int arithmetic_version,
