@@ -57,10 +57,32 @@ typedef struct {
     int32_t given; /* the token, for a row that is only scored; -1 to draw one */
 } iso_sampling;
 
+/* Whether the temperature makes log-probabilities differ from the model's own. */
+ISO_INLINE bool iso_is_tempered(iso_sampling s)
+{
+    return s.sharpness != 0 && s.sharpness != ISO_LOG2_E;
+}
+
+ISO_INLINE bool iso_needs_weights(iso_sampling s)
+{
+    return s.given < 0 ? s.sharpness != 0 : iso_is_tempered(s);
+}
+
 /* Whole numbers, so that their running sum is the same in any order. */
 ISO_INLINE uint32_t iso_sample_weight(float logit, float most, float sharpness)
 {
     return (uint32_t)(iso_exp2(iso_max((logit - most) * sharpness, -127)) * 0x1p30f);
+}
+
+/* Relative to the likeliest token's weight. A total of 0, from logits that are not finite, gives NaN. */
+ISO_INLINE float iso_log2_total(uint64_t total)
+{
+    return total ? iso_log2((float)total * 0x1p-30f) : NAN;
+}
+
+ISO_INLINE float iso_weighed_log_prob(float logit, float most, float sharpness, uint64_t total)
+{
+    return ((logit - most) * sharpness - iso_log2_total(total)) * ISO_LN_2;
 }
 
 /* What brings gradients of this norm to `limit`, which is 0 for none; NaN if the norm is not finite. */

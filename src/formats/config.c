@@ -1,11 +1,9 @@
 #include "formats/config.h"
 
-#include <float.h>
 #include <string.h>
 
 #include "base/array.h"
-#include "base/error.h"
-#include "formats/json.h"
+#include "formats/config_reader.h"
 
 /* Keeps every product of a size with a head size inside an int. */
 enum { MAX_SIZE = 1 << 22, DEFAULT_WINDOW = 4096 };
@@ -28,52 +26,6 @@ static const family families[] = {
     {"qwen3", "Qwen3ForCausalLM", 151936, 22016, 32, 128, 32768, LAYER_WINDOWS, .reads_attention_bias = true,
      .qk_norm = true},
 };
-
-/* Reads an object's settings. The first failure sticks, and a failed read gives its fallback. */
-typedef struct {
-    json_t *object;
-    iso_status *status;
-} reader;
-
-#define REFUSE(from, code, ...) \
-    (*(from).status = *(from).status ? *(from).status : iso_fail(code, __VA_ARGS__))
-
-static int whole(reader from, const char *key, int fallback, int least, int most)
-{
-    const json_t *value = iso_json_get(from.object, key);
-    const double number = json_number_value(value);
-    if (json_is_number(value) && number >= least && number <= most && number == (int)number)
-        return (int)number;
-    if (value)
-        REFUSE(from, ISO_INVALID, "\"%s\" must be a whole number from %d to %d", key, least, most);
-    return fallback;
-}
-
-static double real(reader from, const char *key, double fallback)
-{
-    const json_t *value = iso_json_get(from.object, key);
-    if (json_is_number(value) && json_number_value(value) >= 0 && json_number_value(value) <= FLT_MAX)
-        return json_number_value(value);
-    if (value)
-        REFUSE(from, ISO_INVALID, "\"%s\" must be a finite number, 0 or more", key);
-    return fallback;
-}
-
-static double positive(reader from, const char *key, double fallback)
-{
-    const double value = real(from, key, fallback);
-    if (value == 0)
-        REFUSE(from, ISO_INVALID, "\"%s\" must be given, and above 0", key);
-    return value;
-}
-
-static bool flag(reader from, const char *key, bool fallback)
-{
-    const json_t *value = iso_json_get(from.object, key);
-    if (value && !json_is_boolean(value))
-        REFUSE(from, ISO_INVALID, "\"%s\" must be true or false", key);
-    return iso_json_flag(from.object, key, fallback);
-}
 
 static const char *word(reader from, const char *key, const char *fallback)
 {
@@ -262,7 +214,7 @@ static void add_end_token(reader from, json_int_t id, iso_model_config *config)
         config->eos[config->eos_count++] = (int32_t)id;
 }
 
-static void read_end_tokens(reader from, iso_model_config *config)
+static void read_end_tokens(reader from, void *config)
 {
     const json_t *ids = iso_json_get(from.object, "eos_token_id");
     const size_t count = json_is_array(ids) ? json_array_size(ids) : ids != NULL;
@@ -280,8 +232,9 @@ static int32_t token(reader from, const char *key, int fallback, int vocab)
     return id < vocab ? id : -1;
 }
 
-static void read_model(reader from, iso_model_config *config)
+static void read_model(reader from, void *result)
 {
+    iso_model_config *config = result;
     const char *type = word(from, "model_type", "");
     const family *kind = NULL;
     for (size_t i = 0; i < ISO_COUNT(families); i++)
@@ -309,17 +262,6 @@ static void read_model(reader from, iso_model_config *config)
     if (kind->numbers_bos_and_eos && !json_object_get(from.object, "eos_token_id"))
         add_end_token(from, 2, config);
     read_end_tokens(from, config);
-}
-
-static iso_status read_file(const char *folder, const char *name, void (*read)(reader, iso_model_config *),
-                            iso_model_config *config)
-{
-    iso_status status = ISO_OK;
-    reader from = {.status = &status};
-    ISO_TRY(iso_json_load_optional(folder, name, &from.object));
-    read(from, config);
-    json_decref(from.object);
-    return status ? iso_fail(status, "%s/%s: %s", folder, name, iso_error_message()) : ISO_OK;
 }
 
 iso_status iso_config_read(const char *folder, iso_model_config *config)

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "formats/safetensors.h"
+#include "isobit/sampling.h"
 
 enum { ISO_MAX_LAYERS = 512, ISO_MAX_HEAD_SIZE = 256, ISO_MAX_END_TOKENS = 32 };
 
@@ -42,6 +43,9 @@ typedef struct {
 
 /* Refuses, by name, every setting that would change the maths in a way that the struct cannot hold. */
 iso_status iso_config_read(const char *folder, iso_model_config *config);
+
+/* As iso_model_sampling. */
+iso_status iso_generation_read(const char *folder, iso_sampling_defaults *defaults);
 
 /* Writes to the folder `to`, which may be `from`, all that transformers needs beside the weights: the
  * tokenizer's files, chat templates and generation config, and config.json with the saved weights' type and

@@ -51,8 +51,8 @@ typedef struct {
     const iso_axis *axis; /* in the back end's memory; NULL if all rows are live */
     iso_type type;
     int rows, cols;
-    int head_size; /* of a head pack or a cache */
-    bool x8;       /* a pack of rows or columns whose integers fit a byte; see ops/pack_x8.c */
+    int head_size : 24; /* of a head pack or a cache; narrow, so that a view stays at 32 bytes */
+    bool x8;            /* a pack of rows or columns whose integers fit a byte; see ops/pack_x8.c */
 } iso_view;
 
 /* Up to 64 queries of one document, whose positions cross no multiple of 64. Runs are listed in the order
@@ -96,8 +96,8 @@ typedef enum {
     ISO_OP_SWIGLU_GRAD,    /* T  gate|up rows, dh -> dgate|dup */
     ISO_OP_MAP,            /* T  a, [b] -> iso_map_value */
     ISO_OP_LOG_PROB,       /*    logits, ids -> log-probs, an iso_softmax for each row */
-    ISO_OP_LOG_PROB_GRAD,  /* T  logits, ids, softmaxes, weights -> gradient of -sum(weight * log-prob) */
-    ISO_OP_SAMPLE,         /*    logits, an iso_sampling for each row -> ids */
+    ISO_OP_LOG_PROB_GRAD,  /* T  logits, ids, softmaxes or slopes, weights -> d(-sum(weight * log-prob)) */
+    ISO_OP_SAMPLE,         /*    logits, an iso_sampling for each row -> ids, tempered log-probs */
     ISO_OP_SQUARES,        /*    gradient -> a sum of squares for each chunk, from out[0][offset] on */
     ISO_OP_CLIP,           /*    chunk sums -> norm and factor */
     ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, [v], in place */
@@ -117,6 +117,11 @@ typedef enum {
     ISO_OP_SOFTMAX_GRAD,    /*    dots, notes, cells of v, of o and of do -> ds, weights of do */
     ISO_OP_MIX_GRAD,        /*    weights, cells -> dq, dk or dv */
     ISO_OP_COPY_COLUMNS,    /*    q, k or v -> its columns of qkv; or the way back */
+
+    ISO_OP_PENALIZE,        /* logits, an iso_penalty for each row, list -> those rows, penalized */
+    ISO_OP_SHAPED_SAMPLE,   /* logits, iso_shapings, penalized logits -> ids, log-probs, entropies */
+    ISO_OP_SHAPED_LOG_PROB, /* logits, iso_shapings, ids, LOG_PROB's two -> log-probs, slopes, [entropies] */
+    ISO_OP_ALTERNATIVES,    /* logits, counts, softmaxes -> iso_token_values */
 
     /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
     ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */

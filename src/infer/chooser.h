@@ -3,24 +3,33 @@
 #define ISO_INFER_CHOOSER_H
 
 #include "isobit/engine.h"
+#include "ops/shaping.h"
 #include "runtime/plan.h"
 
-/* A plan of one level serves the requests of that level and below, with the same bits. */
-typedef enum { ISO_CHOOSE_PLAIN, ISO_CHOOSE_LEVELS } iso_chooser_level;
+/* A plan of one level serves the requests of that level and below, with the same bits. A plain one knows only
+ * the temperature. */
+typedef enum { ISO_CHOOSE_PLAIN, ISO_CHOOSE_FULL, ISO_CHOOSE_LEVELS } iso_chooser_level;
 
 typedef struct {
     iso_plan *plan;
-    iso_tensor *samplings, *ids, *log_probs;
+    iso_chooser_level level;
+    int vocabulary;
+    iso_tensor *settings, *penalties, *alternative_counts; /* inputs */
+    iso_drawn drawn;
+    iso_tensor *log_probs, *alternatives;
+    const iso_request *last_request;
 } iso_chooser;
 
 iso_status iso_check_sampling(const iso_request *request, int vocabulary);
 iso_chooser_level iso_chooser_level_of(const iso_request *request);
 
-/* `context` is the longest sequence. */
+/* Comes last in the graph. A pass holds at most `sequences` sequences, whose lengths add up to at most
+ * `tokens`. */
 void iso_chooser_build(iso_chooser *chooser, iso_plan *plan, iso_tensor *logits, iso_chooser_level level,
-                       int context);
+                       int sequences, int tokens);
 
-/* Asks `row` for the token at `position`, which follows `ids`. Rows are asked in order, from 0. Inside the
+/* Asks `row` for the token at `position`, which follows `ids`. Rows are asked in order, from 0, and those
+ * of one request are adjacent. Inside the
  * prompt that token is scored, and past it one is drawn. */
 void iso_chooser_ask(iso_chooser *chooser, int row, const iso_request *request, const int32_t *ids,
                      int position);

@@ -105,7 +105,8 @@ static iso_status plan_stage(iso_runner *runner, iso_stage *s)
     if (s->kind.level == ISO_CHOOSE_LEVELS)
         s->logits->storage = ISO_OUTPUT;
     else
-        iso_chooser_build(&s->chooser, plan, s->logits, s->kind.level, c->context);
+        iso_chooser_build(&s->chooser, plan, s->logits, s->kind.level, documents,
+                          shape.page_table_size * ISO_RUN);
     ISO_TRY(iso_plan_make(plan, runner->model->runtime));
     return iso_plan_load(plan, roomiest_plan(runner));
 }

@@ -50,3 +50,8 @@ iso_status iso_check_ids(const iso_model *model, const int32_t *ids, int count)
                             ids[i], model->config.vocab);
     return ISO_OK;
 }
+
+iso_status iso_model_sampling(const iso_model *model, iso_sampling_defaults *defaults)
+{
+    return iso_generation_read(model->folder, defaults);
+}

@@ -1,8 +1,9 @@
-/* From logits to log-probabilities, their gradient, and samples. */
+/* From logits to log-probabilities, and their gradient. */
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "ops/rules.h"
+#include "ops/shaping.h"
 
 static float largest(const float *x, int count)
 {
@@ -51,60 +52,38 @@ static iso_status log_prob_grad(const iso_call *call)
 {
     const iso_view *logits = &call->in[0];
     const int32_t *ids = call->in[1].data;
-    const iso_softmax *softmax = call->in[2].data;
     const float *weights = call->in[3].data;
     for (int row = 0; row < iso_live(logits); row++) {
-        const float factor = weights[row] / softmax[row].sum;
+        const iso_slope slope = iso_slope_of(call, row);
+        const float weight = iso_slope_weight(slope, weights[row]), factor = weight / slope.softmax.sum;
         float *dx = iso_row(&call->out[0], row);
-        for (int col = 0; col < logits->cols; col++)
-            dx[col] = iso_exp2(fmaf(iso_row(logits, row)[col], ISO_LOG2_E, -softmax[row].top)) * factor;
+        for (int col = 0; col < logits->cols; col++) {
+            const float x = iso_slope_logit(slope, iso_row(logits, row)[col]);
+            dx[col] = iso_exp2(fmaf(x, slope.sharpness, -slope.softmax.top)) * factor;
+        }
         if (ids[row] >= 0)
-            dx[ids[row]] -= weights[row];
+            dx[ids[row]] -= weight;
     }
-    return ISO_OK;
-}
-
-/* The first token whose running weight passes the draw; or the first of the likeliest. Failing both, 0. */
-static int32_t sample_row(const float *logits, int count, iso_sampling sampling)
-{
-    if (sampling.given >= 0)
-        return sampling.given;
-    const float most = largest(logits, count);
-    uint64_t total = 0, running = 0;
-    for (int id = 0; id < count; id++)
-        total += iso_sample_weight(logits[id], most, sampling.sharpness);
-    const uint64_t draw = iso_below(sampling.low, sampling.high, total);
-    for (int id = 0; id < count; id++) {
-        running += iso_sample_weight(logits[id], most, sampling.sharpness);
-        if (sampling.sharpness == 0 ? logits[id] == most : running > draw)
-            return id;
-    }
-    return 0;
-}
-
-static iso_status sample(const iso_call *call)
-{
-    const iso_view *logits = &call->in[0];
-    const iso_sampling *samplings = call->in[1].data;
-    int32_t *ids = call->out[0].data;
-    for (int row = 0; row < iso_live(logits); row++)
-        ids[row] = sample_row(iso_row(logits, row), logits->cols, samplings[row]);
     return ISO_OK;
 }
 
 static const iso_op log_prob_grad_op = {ISO_OP_LOG_PROB_GRAD, true, log_prob_grad};
 
-/* `weights` is minus the gradient of the log-probs. */
-static void log_prob_gradient(iso_graph *g, const iso_node *node, iso_tensor *weights)
+void iso_flow_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *terms,
+                       iso_tensor *weights)
 {
-    iso_tensor *logits = node->in[0], *dx = iso_tensor_along(g, ISO_F32, logits, logits->cols);
-    iso_append(
-        g, (iso_node){&log_prob_grad_op, .in = {logits, node->in[1], node->out[1], weights}, .out = {dx}});
+    iso_tensor *dx = iso_tensor_like(g, logits);
+    iso_append(g, (iso_node){&log_prob_grad_op, .in = {logits, ids, terms, weights}, .out = {dx}});
     iso_flow(g, logits, dx);
 }
 
+/* `weights` is minus the gradient of the log-probs. */
+static void log_prob_gradient(iso_graph *g, const iso_node *node, iso_tensor *weights)
+{
+    iso_flow_log_prob(g, node->in[0], node->in[1], node->out[1], weights);
+}
+
 static const iso_op log_prob_op = {ISO_OP_LOG_PROB, false, log_prob, log_prob_gradient};
-static const iso_op sample_op = {ISO_OP_SAMPLE, false, sample};
 
 iso_tensor *iso_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *weights)
 {
@@ -114,8 +93,7 @@ iso_tensor *iso_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_
     return iso_append(g, (iso_node){&log_prob_op, .in = {logits, ids}, .out = {y, softmax}});
 }
 
-iso_tensor *iso_sample(iso_graph *g, iso_tensor *logits, iso_tensor *samplings)
+iso_tensor *iso_softmaxes(const iso_tensor *log_probs)
 {
-    iso_tensor *ids = iso_tensor_along(g, ISO_I32, logits, 1);
-    return iso_append(g, (iso_node){&sample_op, .in = {logits, samplings}, .out = {ids}});
+    return log_probs->producer ? log_probs->producer->out[1] : NULL;
 }

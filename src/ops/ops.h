@@ -55,7 +55,6 @@ iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_te
 iso_tensor *iso_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *weights);
 /* Minus those log-probs, with an ordinary gradient, which must be 0 where the id is -1. */
 iso_tensor *iso_cross_entropy(iso_graph *g, iso_tensor *logits, iso_tensor *ids);
-iso_tensor *iso_sample(iso_graph *g, iso_tensor *logits, iso_tensor *samplings);
 
 /* Differentiates the nodes from number `first` on, last to first. Calling it on the tail of a graph, before
  * more is built, lets a large tensor such as one chunk's logits die early. */

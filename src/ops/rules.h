@@ -21,6 +21,12 @@ void iso_flow_column_sums(iso_graph *g, iso_tensor *dy, iso_tensor *parameter, u
 iso_tensor *iso_sum_tiles(iso_graph *g, iso_tensor *x);
 iso_tensor *iso_tile_sums_for(iso_graph *g, const iso_tensor *dy, int cols);
 
+/* The softmaxes that iso_log_prob made beside its result. */
+iso_tensor *iso_softmaxes(const iso_tensor *log_probs);
+/* Sends the logits the gradient of -sum(weight * log-prob). `terms` holds softmaxes or slopes. */
+void iso_flow_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_tensor *terms,
+                       iso_tensor *weights);
+
 /* Sets dy->grad_rows and dy->grad_columns. */
 void iso_gradient_packs(iso_graph *g, iso_tensor *dy, uint32_t site);
 /* The row pack that a gradient rule reads as values. It has the integers of x16 in x8 too. */

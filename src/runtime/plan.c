@@ -125,8 +125,9 @@ static iso_status run_part(iso_plan *plan, int part, bool sends, bool fetches)
 {
     iso_backend *backend = plan->runtime->backend;
     const size_t inputs = plan->layout.input_bytes, outputs = plan->layout.output_bytes;
-    if (sends && inputs)
-        ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, inputs));
+    const size_t sent = plan->list ? plan->layout.offsets[plan->list->index] + plan->listed_bytes : inputs;
+    if (sends && sent)
+        ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, sent));
     if (runs_separately(plan)) {
         for (int i = plan->part_starts[part]; i < plan->part_starts[part + 1]; i++)
             ISO_TRY(plan->runtime->dispatch == ISO_DISPATCH_COMPARE ? iso_compare_step(plan, i)

@@ -13,6 +13,8 @@ typedef enum { ISO_OPENING_PART, ISO_REPEATED_PART, ISO_LAST_PART, ISO_PARTS } i
 typedef struct {
     iso_graph graph;         /* the caller builds this first */
     const iso_tensor *pause; /* NULL, or an output that the host reads before it writes the last inputs */
+    iso_tensor *list;        /* NULL, or the last input, of which only `listed_bytes` are sent */
+    size_t listed_bytes;
     iso_runtime *runtime;
     iso_steps steps;
     iso_layout layout;

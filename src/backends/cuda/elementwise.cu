@@ -1,6 +1,7 @@
 /* The ops in which each result has inputs of its own: a tile of them is computed, and goes to the tail. */
 #include "backends/cuda/kernel.cuh"
 #include "backends/cuda/tail.cuh"
+#include "ops/shaping.h"
 
 namespace iso
 {
@@ -46,13 +47,17 @@ __device__ span<> swiglu(const iso_call &call, const tile &t, int h)
 __device__ span<> log_prob_grad(const iso_call &call, const tile &t, int h)
 {
     const int row = min(t.row(h), t.live - 1), id = ((const int32_t *)call.in[1].data)[row];
-    const iso_softmax softmax = ((const iso_softmax *)call.in[2].data)[row];
-    const float weight = ((const float *)call.in[3].data)[row];
+    const iso_slope slope = iso_slope_of(&call, row);
+    const float weight = iso_slope_weight(slope, ((const float *)call.in[3].data)[row]);
     span<> x = t.read(call.in[0], h);
-    const float factor = weight / softmax.sum;
+    const float factor = weight / slope.softmax.sum;
+    if (iso_has_slopes(&call))
+#pragma unroll
+        for (int i = 0; i < LANE_VALUES; i++)
+            x.v[i] = iso_slope_logit(slope, x.v[i]);
 #pragma unroll
     for (int i = 0; i < LANE_VALUES; i++)
-        x.v[i] = iso_exp2(fmaf(x.v[i], ISO_LOG2_E, -softmax.top)) * factor;
+        x.v[i] = iso_exp2(fmaf(x.v[i], slope.sharpness, -slope.softmax.top)) * factor;
     if ((unsigned)(id - t.first_col) < ISO_BLOCK)
 #pragma unroll
         for (int i = 0; i < LANE_VALUES; i++)

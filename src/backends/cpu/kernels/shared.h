@@ -13,13 +13,14 @@ typedef size_t scratch_rule(const iso_call *call, int threads);
 kernel iso_emit, iso_gather, iso_map, iso_swiglu, iso_swiglu_grad, iso_column_sums;
 kernel iso_pack_weight, iso_repack, iso_product, iso_product_dw;
 kernel iso_rms_norm, iso_rms_norm_grad, iso_rope, iso_pack_heads, iso_cache_store;
-kernel iso_attention, iso_attention_grad, iso_log_prob, iso_log_prob_grad, iso_sample;
+kernel iso_attention, iso_attention_grad, iso_log_prob, iso_log_prob_grad;
+kernel iso_shape_rows, iso_penalize_rows, iso_list_alternatives;
 kernel iso_evaluate_areas, iso_remap_examples, iso_reduce, iso_multiply_stacks;
 kernel iso_gather_grad, iso_sum_shards, iso_squares, iso_update;
 scratch_rule iso_pack_weight_scratch;
 kernel iso_convolve_bands, iso_convolve_dw;
 scratch_rule iso_rms_norm_grad_scratch, iso_attention_scratch, iso_attention_grad_scratch,
-    iso_log_prob_scratch, iso_convolve_scratch;
+    iso_log_prob_scratch, iso_sampling_scratch, iso_convolve_scratch;
 
 /* ---- Tiles: a kernel computes up to 128 x 128 values in its worker's scratch, and hands them to the tail.
  * ---- */

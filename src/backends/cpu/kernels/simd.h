@@ -3,6 +3,7 @@
  *
  *   MICRO_ROWS x MICRO_VECS    the accumulators that fit its registers
  *   v_load_some, v_store_some  the first `count` lanes, for any count; the rest load as zeros
+ *   v_store_chosen             the lanes that a mask chooses, then anything up to 16; returns their number
  *   v_stream                   an aligned store that bypasses the caches
  *   v_if_less                  a select on signed integers
  *   v_dot                      sum + the two products of each lane's int16 halves, wrapping

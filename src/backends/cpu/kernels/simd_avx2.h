@@ -113,6 +113,24 @@ V_INLINE void v_store_some(void *p, vec a, int count)
     }
 }
 
+V_INLINE int store_chosen_four(float *p, __m128 a, int chosen)
+{
+    /* For each set of lanes, their numbers in ascending order, two bits apiece. */
+    static const uint8_t orders[16] = {0, 0, 1, 4, 2, 8, 9, 36, 3, 12, 13, 52, 14, 56, 57, 228};
+    const __m128i order = _mm_srlv_epi32(_mm_set1_epi32(orders[chosen]), _mm_setr_epi32(0, 2, 4, 6));
+    _mm_storeu_ps(p, _mm_permutevar_ps(a, order));
+    return __builtin_popcount(chosen);
+}
+
+V_INLINE int v_store_chosen(float *p, vec a, vec mask)
+{
+    const int low = _mm256_movemask_ps(mask.low), high = _mm256_movemask_ps(mask.high);
+    int count = store_chosen_four(p, _mm256_castps256_ps128(a.low), low & 15);
+    count += store_chosen_four(p + count, _mm256_extractf128_ps(a.low, 1), low >> 4);
+    count += store_chosen_four(p + count, _mm256_castps256_ps128(a.high), high & 15);
+    return count + store_chosen_four(p + count, _mm256_extractf128_ps(a.high, 1), high >> 4);
+}
+
 V_INLINE void v_stream(void *p, vec a)
 {
     _mm256_stream_ps(p, a.low);
@@ -199,6 +217,14 @@ V_INLINE uint32_t v_halves_set(vec a)
 {
     const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(INTS(a.low), INTS(a.high)), 0xd8);
     return ~(uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256()));
+}
+
+V_INLINE uint32_t v_sum_int(vec a)
+{
+    __m256i x = _mm256_add_epi32(INTS(a.low), INTS(a.high));
+    x = _mm256_hadd_epi32(x, x);
+    x = _mm256_hadd_epi32(x, x);
+    return (uint32_t)_mm256_extract_epi32(x, 0) + (uint32_t)_mm256_extract_epi32(x, 4);
 }
 
 V_INLINE float v_sum(vec a)

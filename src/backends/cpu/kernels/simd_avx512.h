@@ -66,6 +66,12 @@ V_INLINE void v_store_some(void *p, vec a, int count)
 {
     _mm512_mask_storeu_ps(p, first_lanes(count), a);
 }
+V_INLINE int v_store_chosen(float *p, vec a, vec mask)
+{
+    const __mmask16 chosen = _mm512_movepi32_mask(INTS(mask));
+    v_store(p, _mm512_mask_compress_ps(a, chosen, a));
+    return __builtin_popcount(chosen);
+}
 V_INLINE void v_stream(void *p, vec a)
 {
     _mm512_stream_ps(p, a);
@@ -155,6 +161,14 @@ V_INLINE vec v_half_integers(vec a)
 V_INLINE uint32_t v_halves_set(vec a)
 {
     return _mm512_test_epi16_mask(INTS(a), INTS(a));
+}
+
+V_INLINE uint32_t v_sum_int(vec a)
+{
+    __m256i x = _mm256_add_epi32(_mm512_castsi512_si256(INTS(a)), _mm512_extracti64x4_epi64(INTS(a), 1));
+    x = _mm256_add_epi32(x, _mm256_shuffle_epi32(x, 0xb1));
+    x = _mm256_add_epi32(x, _mm256_shuffle_epi32(x, 0x4e));
+    return (uint32_t)_mm256_extract_epi32(x, 0) + (uint32_t)_mm256_extract_epi32(x, 4);
 }
 
 V_INLINE float v_sum(vec a)

@@ -14,6 +14,26 @@ struct alignas(16) block_summary {
     int likeliest;   /* the first id that has the largest logit; INT_MAX if all are NaN */
 };
 
+/* The first of `terms` whose running weight passes `draw`, which then loses the weights before it.
+ * Each round leaves one lane's share of the terms. */
+template <typename Weight> __device__ int first_past(uint64_t &draw, int terms, Weight weight)
+{
+    int first = 0;
+    while (terms > 1) {
+        const int share = ISO_CEIL_DIV(terms, WARP);
+        uint64_t own = 0;
+#pragma unroll 4
+        for (int i = lane() * share; i < min(terms, (lane() + 1) * share); i++)
+            own += weight(first + i);
+        const uint64_t running = scan_warp(own, [](uint64_t a, uint64_t b) { return a + b; });
+        const int found = __ffs(__ballot_sync(~0u, running > draw)) - 1;
+        draw -= __shfl_sync(~0u, running - own, found);
+        first += found * share;
+        terms = min(share, terms - found * share);
+    }
+    return first;
+}
+
 struct logit_row {
     const float *logits;
     int count;
@@ -71,7 +91,7 @@ struct logit_row {
 
     __device__ void weigh(iso_sampling sampling, int crew, int crews) const
     {
-        if (sampling.sharpness == 0 || sampling.given >= 0)
+        if (!iso_needs_weights(sampling))
             return;
         const float most = largest();
         visit(crew, crews, [&](const chain<CHAIN> &x, int block) {
@@ -85,25 +105,21 @@ struct logit_row {
     }
 
     /* Follows the weighing. */
-    __device__ int sample(iso_sampling sampling) const
+    __device__ int sample(iso_sampling sampling, float &tempered_log_prob) const
     {
-        if (sampling.given >= 0)
-            return sampling.given;
+        tempered_log_prob = 0;
+        if (!iso_needs_weights(sampling))
+            return sampling.given >= 0 ? sampling.given : first_with(largest());
         const float most = largest();
-        if (sampling.sharpness == 0)
-            return first_with(most);
         uint64_t total = 0;
 #pragma unroll 4
         for (int block = thread(); block < blocks(); block += CREW)
             total += weights[block];
         total = combine_crew(total, [](uint64_t a, uint64_t b) { return a + b; });
-        if (!total)
-            return 0;
-        uint64_t draw = iso_below(sampling.low, sampling.high, total);
-        const int first = ISO_BLOCK * first_past(draw, blocks(), [&](int block) { return weights[block]; });
-        return first + first_past(draw, min(ISO_BLOCK, count - first), [&](int i) {
-                   return iso_sample_weight(logits[first + i], most, sampling.sharpness);
-               });
+        const int id = sampling.given >= 0 ? sampling.given : draw_token(sampling, most, total);
+        if (iso_is_tempered(sampling))
+            tempered_log_prob = iso_weighed_log_prob(logits[id], most, sampling.sharpness, total);
+        return id;
     }
 
     /* For at most 128 * 128 blocks. */
@@ -128,6 +144,17 @@ struct logit_row {
     }
 
   private:
+    __device__ int draw_token(iso_sampling sampling, float most, uint64_t total) const
+    {
+        if (!total)
+            return 0;
+        uint64_t draw = iso_below(sampling.low, sampling.high, total);
+        const int first = ISO_BLOCK * first_past(draw, blocks(), [&](int block) { return weights[block]; });
+        return first + first_past(draw, min(ISO_BLOCK, count - first), [&](int i) {
+                   return iso_sample_weight(logits[first + i], most, sampling.sharpness);
+               });
+    }
+
     __device__ int first_with(float most) const
     {
         int id = INT_MAX;
@@ -137,26 +164,6 @@ struct logit_row {
                 id = min(part.likeliest, id);
         id = combine_crew(id, [](int a, int b) { return min(a, b); });
         return id == INT_MAX ? 0 : id;
-    }
-
-    /* The first of `terms` whose running weight passes `draw`, which then loses the weights before it.
-     * Each round leaves one lane's share of the terms. */
-    template <typename Weight> static __device__ int first_past(uint64_t &draw, int terms, Weight weight)
-    {
-        int first = 0;
-        while (terms > 1) {
-            const int share = ISO_CEIL_DIV(terms, WARP);
-            uint64_t own = 0;
-#pragma unroll 4
-            for (int i = lane() * share; i < min(terms, (lane() + 1) * share); i++)
-                own += weight(first + i);
-            const uint64_t running = scan_warp(own, [](uint64_t a, uint64_t b) { return a + b; });
-            const int found = __ffs(__ballot_sync(~0u, running > draw)) - 1;
-            draw -= __shfl_sync(~0u, running - own, found);
-            first += found * share;
-            terms = min(share, terms - found * share);
-        }
-        return first;
     }
 };
 

@@ -327,7 +327,7 @@ class lowering
         logit_stage s = {row, logits.axis};
         if (call.kind == ISO_OP_SAMPLE) {
             s.sampling = (const iso_sampling *)call.in[1].data;
-            s.id = write_in_place<int32_t>(call.out[0]);
+            s.id = write_in_place<int32_t>(call.out[0]), s.log_prob = write_in_place(call.out[1]);
             append(step::weigh).logits = s;
             append(step::sample).logits = s;
         } else {

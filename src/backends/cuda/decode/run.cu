@@ -39,7 +39,9 @@ __device__ void run_logits(step kind, const logit_stage &s)
     } else if (kind == step::weigh) {
         s.row.weigh(*s.sampling, blockIdx.x, gridDim.x);
     } else if (blockIdx.x == 0 && kind == step::sample) {
-        *s.id = s.row.sample(*s.sampling);
+        float log_prob;
+        *s.id = s.row.sample(*s.sampling, log_prob);
+        *s.log_prob = log_prob;
     } else if (blockIdx.x == 0) {
         const int id = *s.id;
         const float logit = s.row.logits[max(id, 0)];

@@ -1,8 +1,8 @@
-/* Log-probabilities: a block of threads for each row, and a quad for each block of logits. */
-#include "backends/cuda/kernel.cuh"
-#include "backends/cuda/span.cuh"
+/* Log-probabilities: a block of threads for each row, and a quad for each block of logits. If that would
+ * leave much of the device idle, a wide kernel takes the blocks first. */
+#include "backends/cuda/sampling/survey.cuh"
 
-namespace iso
+namespace iso::sampling
 {
 namespace
 {
@@ -11,19 +11,25 @@ enum { THREADS = 256, WARPS = THREADS / 32 };
 
 __device__ iso_softmax block_softmax(const span<> &logits)
 {
-    float most = -INFINITY;
-#pragma unroll
-    for (int i = 0; i < LANE_VALUES; i++)
-        most = iso_max(logits.v[i], most);
-    most = iso_max(quad_partner(most, 1), most);
-    most = iso_max(quad_partner(most, 2), most);
-    const float top = ceilf(most * ISO_LOG2_E);
+    const float top = ceilf(largest_of(logits) * ISO_LOG2_E);
     return {top, span<>::sum(0, [&](int i, float chain) {
                 return chain + iso_exp2(fmaf(logits.v[i], ISO_LOG2_E, -top));
             })};
 }
 
-__global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ iso_call call)
+__global__ void __launch_bounds__(WIDE_WARPS *WARP) sum_blocks(const __grid_constant__ iso_call call)
+{
+    const iso_view &logits = call.in[0];
+    const place at(call);
+    if (at.row >= iso_live(&logits))
+        return;
+    const int blocks = padded_cols(logits) / ISO_BLOCK;
+    const iso_softmax part = block_softmax(at.load(iso_row(&logits, at.row), logits.cols));
+    if (at.block < blocks && quad_lane() == 0)
+        ((iso_softmax *)call.scratch)[(size_t)at.row * blocks + at.block] = part;
+}
+
+__global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ iso_call call, bool summed)
 {
     extern __shared__ iso_softmax of_block[];
     __shared__ float top_of_warp[WARPS];
@@ -32,7 +38,12 @@ __global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ i
     if (row >= iso_live(&logits))
         return;
     float top = -INFINITY;
-    for (int first = threadIdx.x / 32 * 8; first < blocks; first += THREADS / QUAD) {
+#pragma unroll 4
+    for (int block = threadIdx.x; summed && block < blocks; block += THREADS) {
+        of_block[block] = ((const iso_softmax *)call.scratch)[(size_t)row * blocks + block];
+        top = iso_max(of_block[block].top, top);
+    }
+    for (int first = threadIdx.x / 32 * 8; !summed && first < blocks; first += THREADS / QUAD) {
         const int block = first + threadIdx.x % 32 / QUAD;
         span<> s;
         s.load(iso_row(&logits, row) + block * ISO_BLOCK, logits.cols - block * ISO_BLOCK, -INFINITY);
@@ -41,8 +52,7 @@ __global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ i
             of_block[block] = part;
         top = iso_max(part.top, top);
     }
-    for (int distance = QUAD; distance < 32; distance *= 2)
-        top = iso_max(__shfl_xor_sync(~0u, top, distance), top);
+    top = largest_in<WARP>(top);
     if (threadIdx.x % 32 == 0)
         top_of_warp[threadIdx.x / 32] = top;
     __syncthreads();
@@ -72,12 +82,24 @@ bool accepts(const device &gpu, const iso_call &call)
            call.in[0].cols <= MOST_QUAD_TERMS * ISO_BLOCK;
 }
 
-void launch(launcher &on, const iso_call &call)
+bool spreads(const device &gpu, const iso_call &call)
 {
-    on.launch(log_prob, call.in[0].rows, THREADS, shared_bytes(call), call);
+    return call.in[0].rows < 4 * gpu.processors && call.in[0].cols > WARPS * GROUP;
 }
 
-const registration entry = kernel{GENERAL, accepts, launch};
+size_t sum_bytes(const device &gpu, const iso_call &call)
+{
+    return spreads(gpu, call) ? call.in[0].rows * shared_bytes(call) : 0;
+}
+
+void launch(launcher &on, const iso_call &call)
+{
+    if (spreads(on.gpu, call))
+        launch_wide(on, sum_blocks, call);
+    on.launch(log_prob, call.in[0].rows, THREADS, shared_bytes(call), call, spreads(on.gpu, call));
+}
+
+const registration entry = kernel{GENERAL, accepts, launch, sum_bytes};
 
 } // namespace
-} // namespace iso
+} // namespace iso::sampling
