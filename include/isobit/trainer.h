@@ -30,7 +30,9 @@ typedef struct {
     double beta1, beta2, epsilon, weight_decay;
     double max_grad_norm; /* 0: no clipping */
     iso_moments moments;
-    iso_distribution distribution; /* that log-probabilities are taken under; zeros for the model's own */
+    /* Log-probabilities are taken under this; zeros for the model's own. A target that it truncates away
+     * gets -inf, and no part in the loss. */
+    iso_distribution distribution;
 
     /* For weights that depend on the step's own log-probabilities. It is called between the forward and the
      * backward pass, once for each document, in order. */

@@ -14,11 +14,13 @@ from isobit.errors import (
     UnsupportedError,
 )
 from isobit.gguf import export
-from isobit.model import Generation, Model
+from isobit.model import Lora, Model
 from isobit.runs import Difference, Run, Verified, diff, report, train, verify
 from isobit.runtime import Runtime, Timing
+from isobit.sampling import Generation, Piece, Scores
 from isobit.settings import Setting, list_settings
 from isobit.tokenizer import Tokenizer
+from isobit.trainer import Trainer, Update
 
 __version__ = _binding.from_c(_binding.lib.iso_version())
 ARITHMETIC_VERSION: int = _binding.lib.iso_arithmetic_version()
@@ -33,19 +35,24 @@ __all__ = [
     "FileError",
     "Generation",
     "InvalidError",
+    "Lora",
     "MismatchError",
     "Model",
     "NoMemoryError",
+    "Piece",
     "Plan",
     "Rewards",
     "Run",
     "Runtime",
+    "Scores",
     "Setting",
     "Step",
     "Stopped",
     "Timing",
     "Tokenizer",
+    "Trainer",
     "UnsupportedError",
+    "Update",
     "Verified",
     "diff",
     "export",

@@ -10,6 +10,7 @@ class Source:
     base: str
     adapter: str | None
     text: str  # where the tokenizer and the chat template are
+    hub_name: str | None
 
 
 def resolve(model: StrPath, adapter: StrPath | None = None, skip_weights: bool = False) -> Source:
@@ -19,4 +20,6 @@ def resolve(model: StrPath, adapter: StrPath | None = None, skip_weights: bool =
     options = ffi.new("iso_hub_options *", [skip_weights, relay.download_progress()])
     relay.check(lib.iso_hub_resolve_model(to_c(model), to_c(adapter), options, found))
     adapter_folder = from_c(found.adapter.folder) if found.adapter_name else None
-    return Source(from_c(found.base.folder), adapter_folder, from_c(found.text_folder))
+    return Source(
+        from_c(found.base.folder), adapter_folder, from_c(found.text_folder), from_c(found.hub_name) or None
+    )

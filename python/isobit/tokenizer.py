@@ -78,13 +78,23 @@ class Tokenizer:
 class Decoder:
     """Turns generated ids into whole characters as they come. Special tokens give no text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]):
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: Sequence[str] = ()):
         self._tokenizer = tokenizer  # must outlive the decoder
         pointer = create("iso_decoder", lib.iso_decoder_open, tokenizer._pointer, prompt, len(prompt), True)
         self._pointer = ffi.gc(pointer, lib.iso_decoder_close)
+        for stop in map(str.encode, stops):
+            check(lib.iso_decoder_add_stop(pointer, stop, len(stop)))
 
-    def push(self, token: int) -> str:
-        return bytes.decode(_collect("iso_text", lib.iso_decoder_push, self._pointer, token))
+    @property
+    def stopped(self) -> bool:
+        return bool(lib.iso_decoder_stopped(self._pointer))
+
+    def push(self, tokens: Sequence[int]) -> str:
+        return bytes.decode(_collect("iso_text", self._push_all, tokens))
+
+    def _push_all(self, tokens: Sequence[int], text: Any) -> int:
+        push, pointer = lib.iso_decoder_push, self._pointer
+        return int(next(filter(None, (push(pointer, token, text) for token in tokens)), lib.ISO_OK))
 
     def flush(self) -> str:
         return bytes.decode(_collect("iso_text", lib.iso_decoder_flush, self._pointer))

@@ -17,9 +17,11 @@ double iso_weighted_loss(const iso_bins *b, const iso_document *documents, const
     double plain = 0, weighted = 0;
     for (const iso_document *d = documents; d < documents + b->bins.items[b->bin_count].first_document; d++)
         for (int i = 0, targets = iso_count_targets(d); i < targets; i++, log_probs++) {
+            if (*log_probs == -INFINITY) /* it is truncated away, and has no gradient either */
+                continue;
             if (!d->weights)
                 plain -= *log_probs;
-            else if (d->weights[i] != 0) /* a token that is truncated away has no finite log-probability */
+            else
                 weighted -= (double)d->weights[i] * *log_probs;
         }
     return plain / (double)b->targets + weighted;

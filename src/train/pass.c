@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ops/ops.h"
+#include "ops/shaping.h"
 
 enum { SMALL_LOGITS = 1 << 22 };
 
@@ -14,6 +15,8 @@ static void add_chunk(iso_pass *pass, int rows)
     chunk.picks = iso_input(g, ISO_I32, axis, rows, 1);
     chunk.ids = iso_input(g, ISO_I32, axis, rows, 1);
     chunk.weights = iso_input(g, ISO_F32, axis, rows, 1);
+    if (iso_is_shaped(pass->shaping) || pass->options->entropy)
+        chunk.shapings = iso_shaping_input(g, chunk.ids);
     if (!g->status)
         g->status = iso_push(&pass->chunks, chunk);
 }
@@ -30,7 +33,13 @@ static void add_head(iso_pass *pass, iso_tensor *hidden, iso_chunk *chunk, bool 
     iso_graph *g = &pass->llama.plan.graph;
     const size_t first_node = g->nodes.count;
     iso_tensor *logits = iso_llama_head(&pass->llama, hidden, chunk->picks);
-    iso_tensor *log_probs = output(iso_log_prob(g, logits, chunk->ids, early ? NULL : chunk->weights));
+    iso_tensor *weights = early ? NULL : chunk->weights;
+    iso_tensor **entropies = !early && pass->options->entropy ? &chunk->entropies : NULL;
+    iso_tensor *log_probs = output(
+        chunk->shapings ? iso_shaped_log_prob(g, logits, chunk->ids, chunk->shapings, weights, entropies)
+                        : iso_log_prob(g, logits, chunk->ids, weights));
+    if (entropies)
+        output(*entropies);
     if (early) {
         pass->llama.plan.pause = chunk->early_log_probs = log_probs;
         return;
@@ -72,6 +81,7 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
     const int chunk_rows = ISO_MIN(rows, head_rows(model));
     const int groups_per_chunk = chunk_rows / bin_rows / group_bins;
     pass->options = options;
+    pass->shaping = iso_shaping_of(options->distribution, model->config.vocab, options->entropy);
     pass->bins = options->micro_batch;
     pass->whole_groups = pass->bins >= group_bins;
     pass->chunks_hold_groups = pass->whole_groups && groups_per_chunk > 0;
@@ -156,6 +166,8 @@ static void fill_chunks(iso_pass *pass, const iso_bins *bins, int tile, int end_
         for (int row = 0; row < (end - tile) * ISO_BLOCK; row++, pick++) {
             picks[row] = *pick;
             ids[row] = *pick < 0 ? -1 : token_ids[*pick + 1];
+            if (chunk->shapings)
+                ((iso_shaping *)host(pass, chunk->shapings))[row] = pass->shaping;
         }
         tile = end;
     }

@@ -2,12 +2,14 @@
 #ifndef ISO_TRAIN_PASS_H
 #define ISO_TRAIN_PASS_H
 
+#include "arith/shaping.h"
 #include "models/llama.h"
 #include "train/bins.h"
 
 /* The head sees the targets in chunks, so that all logits never exist at once. */
 typedef struct {
     iso_tensor *picks, *ids, *weights, *log_probs;
+    iso_tensor *shapings;        /* NULL if the model's own log-probs are all that is needed */
     iso_tensor *entropies;       /* NULL unless they are asked for */
     iso_tensor *early_log_probs; /* NULL, or the same log-probs from before the weights are known */
 } iso_chunk;
@@ -15,6 +17,7 @@ typedef struct {
 typedef struct {
     iso_llama llama;
     const iso_trainer_options *options;
+    iso_shaping shaping; /* of every row */
     ISO_ARRAY(iso_chunk) chunks;
     int bins;
     bool whole_groups, chunks_hold_groups; /* no group is cut between passes; nor between chunks */

@@ -6,6 +6,7 @@
 #include "graph/view.h"
 #include "models/rope.h"
 #include "ops/ops.h"
+#include "ops/shaping.h"
 #include "train/ahead.h"
 #include "train/sharing.h"
 
@@ -128,7 +129,7 @@ static iso_status check_options(const iso_trainer_options *o)
           o->weight_decay >= 0 && o->max_grad_norm >= 0))
         return iso_fail(ISO_INVALID, "AdamW needs betas in [0, 1), a positive epsilon, and a weight decay "
                                      "and clipping norm of at least 0");
-    return ISO_OK;
+    return iso_check_distribution(&o->distribution);
 }
 
 static iso_status prepare(iso_trainer *t)

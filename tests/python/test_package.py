@@ -67,7 +67,10 @@ def test_generate_and_chat_equal_the_command(isobit, make_model, model):
         (expected,) = isobit.json("generate", *flags, *extra)
         pieces = []
         reply = method("the café", max_tokens=20, temperature=0.9, seed=7, on_text=pieces.append)
-        assert vars(reply) == {**expected, "logprobs": np.float32(expected["logprobs"]).tolist()}
+        assert {key: getattr(reply, key) for key in expected} == {
+            **expected,
+            "logprobs": np.float32(expected["logprobs"]).tolist(),
+        }
         assert "".join(pieces) == reply.text
 
 
@@ -103,8 +106,12 @@ def test_tokenizer_keeps_spellings_as_text(model):
         (lambda m: m.generate([1], temperature=float("nan")), ValueError, "temperature"),
         (lambda m: m.generate([1], max_tokens=0), ValueError, "max_tokens"),
         (lambda m: m.generate([1], seed=-1), OverflowError, ""),
-        (lambda m: m.generate([1], on_text=lambda _: m.close()), ValueError, "callbacks"),
-        (lambda m: m.generate([1], on_text=lambda _: m.logits([1])), ValueError, "callbacks"),
+        (lambda m: m.generate([1], top_q=1), TypeError, "top_q"),
+        (lambda m: m.generate([1], stop=""), ValueError, "stop"),
+        (lambda m: m.generate([1], logit_bias={384: 1}), ValueError, "384"),
+        (lambda m: m.sample([[1], [384]]), ValueError, "384"),
+        (lambda m: m.sample([[1]], seed=[1, 2]), ValueError, "2 seeds"),
+        (lambda m: m.sample("text"), TypeError, "list of texts"),
         (lambda m: m.generate([1], on_text=raiser(KeyError("mine"))), KeyError, "mine"),
         (lambda m: m.logits([384]), ValueError, "384"),
         (lambda m: m.logits([-1]), ValueError, "-1"),
@@ -138,7 +145,8 @@ def test_closed_and_forked_models_raise(model):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    model.close()
+    with pytest.raises(package.InvalidError, match="closed"):
+        model.generate("the", ignore_eos=True, on_text=lambda _: model.close())
     model.close()
     for use in (lambda: model.generate([1]), lambda: model.score([[1]]), model.runtime.timings):
         with pytest.raises(package.InvalidError, match="closed"):
@@ -154,7 +162,7 @@ def test_a_dropped_model_frees_its_threads(make_model):
     assert len(os.listdir("/proc/self/task")) < threads - 4
 
 
-def test_threads_take_turns(model):
+def test_threads_share_a_model(model):
     def reply(seed):
         return model.generate([1] * (1 + 60 * seed), max_tokens=8, temperature=1, seed=seed)
 
