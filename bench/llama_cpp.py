@@ -1,5 +1,6 @@
 """Builds llama.cpp for this machine, converts a model for it and times it."""
 
+import argparse
 import hashlib
 import json
 import os
@@ -12,6 +13,11 @@ from pathlib import Path
 # leave out the machine's vector instructions, which would flatter isobit.
 PACKAGE = "llama-cpp-python==0.3.38"
 BENCH = "build/bin/llama-bench"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--llama-cpp", type=Path, help=f"a llama.cpp source folder with {BENCH}")
+    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/isobit", help="for the peers' builds and files")
 
 
 def run(*command: object) -> None:
@@ -47,11 +53,56 @@ def convert(source: Path, model: Path, dtype: str, cache: Path) -> Path:
     return gguf
 
 
+def seeded(shape: Path, dtype: str, cache: Path) -> Path:
+    """A GGUF file with the shape of a config.json of tied embeddings. Each matrix repeats some random rows."""
+    import gguf
+    import numpy as np
+
+    text = (shape / "config.json").read_text()
+    path = cache / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}-{dtype}.gguf"
+    if path.exists():
+        return path
+    config, kind = json.loads(text), gguf.GGMLQuantizationType[dtype.upper()]
+    width, ffn = config["hidden_size"], config["intermediate_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(ffn)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    layer = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, width)}
+    layer |= {"ffn_gate": (ffn, width), "ffn_up": (ffn, width), "ffn_down": (width, ffn)}
+    matrices, norms = {"token_embd": (config["vocab_size"], width)}, ["output_norm"]
+    for n in range(config["num_hidden_layers"]):
+        matrices |= {f"blk.{n}.{name}": size for name, size in layer.items()}
+        norms += [f"blk.{n}.attn_norm", f"blk.{n}.ffn_norm"]
+    chance = np.random.default_rng(0)
+    for name, (rows, cols) in matrices.items():
+        some = gguf.quantize(chance.normal(0, 0.02, (64, cols)).astype(np.float32), kind)
+        writer.add_tensor(f"{name}.weight", np.resize(some, (rows, some.shape[1])), raw_dtype=kind)
+    for name in norms:
+        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".partial").rename(path)
+
+
+def write_logits(source: Path, gguf: Path, ids: list[int], out: Path) -> None:
+    run(sys.executable, Path(__file__).with_name("llama_logits.py"), source.resolve(), gguf, out, *ids)
+
+
 def seconds(
-    source: Path, gguf: Path, *, prompt: int, new: int, flash: str, threads: int, runs: int
+    source: Path, gguf: Path, *, prompt: int, new: int, flash: str, threads: int, runs: int, depth: int = 0
 ) -> list[float]:
-    """The time of each run, after llama-bench's own warm-up. One of `prompt` and `new` is 0."""
-    options = {"-m": gguf, "-p": prompt, "-n": new, "-fa": flash, "-t": threads, "-r": runs, "-o": "json"}
+    """The time of each run, after llama-bench's own warm-up and `depth` tokens. `prompt` or `new` is 0."""
+    options = {"-m": gguf, "-p": prompt, "-n": new, "-d": depth, "-fa": flash, "-t": threads, "-r": runs, "-o": "json"}
     command = [str(source / BENCH), *(str(word) for pair in options.items() for word in pair)]
     (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]]
