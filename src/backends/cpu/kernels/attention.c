@@ -1,5 +1,6 @@
 /* Attention, forward. A task is one run of queries and one key head. The lanes are the queries of all the
  * heads that share those keys, so every maximum and sum of the softmax runs down a column. */
+#include "attention_few.h"
 #include "heads.h"
 
 enum { BAND = MICRO_VECS * ISO_LANES }; /* lanes that go through a run of keys together */
@@ -31,11 +32,16 @@ static workspace carve_workspace(const iso_call *call, carver *c)
     return w;
 }
 
-size_t iso_attention_scratch(const iso_call *call, int threads)
+static size_t workspace_floats(const iso_call *call)
 {
     carver c = {.measuring = true};
     carve_workspace(call, &c);
-    return c.used * sizeof(float) * threads;
+    return c.used;
+}
+
+size_t iso_attention_scratch(const iso_call *call, int threads)
+{
+    return ISO_MAX(workspace_floats(call) * sizeof(float) * threads, iso_attend_few_scratch(call));
 }
 
 /* Lane n is query n % count of the group's head n / count. Spare lanes repeat the last query's positions. */
@@ -179,7 +185,9 @@ static void attend(const void *context, int task, const iso_worker *worker)
     const iso_heads *h = &call->attrs.heads;
     const int kv_head = task % h->kv_heads, group = h->heads / h->kv_heads;
     const iso_run *run = (const iso_run *)call->in[1].data + task / h->kv_heads;
-    carver c = {call->scratch, iso_attention_scratch(call, worker->index) / sizeof(float)};
+    if (iso_has_few_queries(call, run))
+        return;
+    carver c = {call->scratch, workspace_floats(call) * worker->index};
     workspace w = carve_workspace(call, &c);
     w.lanes = run->count * group;
     read_queries(call, run, kv_head * group, &w);
@@ -196,5 +204,6 @@ static void attend(const void *context, int task, const iso_worker *worker)
 
 void iso_attention(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_pool_run(cpu->pool, iso_live(&call->in[1]) * call->attrs.heads.kv_heads, SIZE_MAX, attend, call);
+    if (!iso_attend_few(call, cpu))
+        iso_pool_run(cpu->pool, iso_live(&call->in[1]) * call->attrs.heads.kv_heads, SIZE_MAX, attend, call);
 }

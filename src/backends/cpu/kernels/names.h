@@ -11,6 +11,8 @@
 #endif
 
 #define iso_update ISA(iso_update)
+#define iso_attend_few ISA(iso_attend_few)
+#define iso_attend_few_scratch ISA(iso_attend_few_scratch)
 #define iso_attention ISA(iso_attention)
 #define iso_attention_grad ISA(iso_attention_grad)
 #define iso_attention_grad_scratch ISA(iso_attention_grad_scratch)

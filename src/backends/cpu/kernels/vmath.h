@@ -157,6 +157,21 @@ V_INLINE vec v_largest(vec rows[ISO_LANES], bool magnitudes)
     return rows[0];
 }
 
+/* The largest lane, in every lane. */
+V_INLINE vec v_spread_largest(vec x, bool magnitudes)
+{
+    UNROLLED (int level = 0; level < 4; level++)
+        x = magnitudes ? v_max_unsigned(x, v_swap(x, 1 << level)) : v_max(x, v_swap(x, 1 << level));
+    return x;
+}
+
+V_INLINE float v_first_lane(vec x)
+{
+    float lanes[ISO_LANES];
+    v_store(lanes, x);
+    return lanes[0];
+}
+
 /* The chains of iso_block_dot. */
 V_INLINE vec v_block_chains(const float *a, const float *b, int count, float start)
 {

@@ -11,9 +11,7 @@ V_INLINE vec words_of(const float *turn, vec inverse)
 
 V_INLINE vec scale_of(vec peaks)
 {
-    UNROLLED (int level = 0; level < 4; level++)
-        peaks = v_max_unsigned(peaks, v_swap(peaks, 1 << level));
-    return v_byte_scale(peaks);
+    return v_byte_scale(v_spread_largest(peaks, true));
 }
 
 /* Each thread has a row of floats, and the words of 16 rows. */
