@@ -135,6 +135,7 @@ int cli_score(int argc, const char **argv)
         CLI_MATH_OPTION(&s.shared),
         CLI_DATA_OPTIONS(&s.data),
         CLI_MACHINE_OPTIONS(&s.shared),
+        CLI_HELPER_OPTIONS(&s.shared),
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL --data FILE [OPTION...]", options));

@@ -27,22 +27,47 @@ int cli_resolve(const cli_shared *shared, bool skip_weights, iso_model_source *s
     return cli_check(iso_hub_resolve_model(shared->model, shared->adapter, &options, source));
 }
 
+/* Whether `text` is `kind`, or kind:N, which sets `index`. */
+static bool names_device(const char *text, const char *kind, int *index)
+{
+    const size_t length = strlen(kind);
+    uint64_t number = 0;
+    if (strncasecmp(text, kind, length) != 0 ||
+        (text[length] && (text[length] != ':' || !cli_parse_digits(text + length + 1, &number))) ||
+        number > INT_MAX)
+        return false;
+    if (text[length])
+        *index = (int)number;
+    return true;
+}
+
+static int read_helper(const char *helper, iso_runtime_options *options)
+{
+    if (strcasecmp(helper, "auto") == 0)
+        options->helper = ISO_HELPER_AUTO;
+    else if (names_device(helper, "cuda", &options->helper_index))
+        options->helper = ISO_HELPER_CUDA;
+    else if (names_device(helper, "opencl", &options->helper_index))
+        options->helper = ISO_HELPER_OPENCL;
+    else if (strcasecmp(helper, "none") != 0)
+        return cli_usage_error("--helper takes none, auto, cuda:N or opencl:N, not \"%s\"", helper);
+    return 0;
+}
+
 int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options)
 {
     const char *device = shared->device ? shared->device : "auto";
-    uint64_t index = 0;
     *options = shared->runtime;
+    options->device_index = -1;
     if (strcasecmp(device, "auto") == 0)
         options->device = ISO_DEVICE_AUTO;
     else if (strcasecmp(device, "cpu") == 0)
         options->device = ISO_DEVICE_CPU;
-    else if (strcasecmp(device, "cuda") == 0 || (strncasecmp(device, "cuda:", 5) == 0 &&
-                                                 cli_parse_digits(device + 5, &index) && index <= INT_MAX))
+    else if (names_device(device, "cuda", &options->device_index))
         options->device = ISO_DEVICE_CUDA;
     else
         return cli_usage_error("--device takes auto, cpu, cuda or cuda:N, not \"%s\"", device);
-    options->device_index = strchr(device, ':') ? (int)index : -1;
-    return 0;
+    return shared->helper ? read_helper(shared->helper, options) : 0;
 }
 
 int cli_open_runtime(const cli_shared *shared, iso_runtime **runtime)
@@ -78,11 +103,20 @@ static void print_timings(const iso_runtime *runtime)
     free(sorted);
 }
 
+static void print_helper(iso_helper_report report)
+{
+    if (report.trouble)
+        cli_note("the CPU took over from the helper (%s), because %s", report.name, report.trouble);
+    else if (report.name)
+        cli_note("the helper (%s) shared %lld products", report.name, (long long)report.products);
+}
+
 void cli_close_runtime(iso_runtime *runtime)
 {
     if (!runtime)
         return;
     print_timings(runtime);
+    print_helper(iso_runtime_helper(runtime));
     iso_runtime_close(runtime);
 }
 

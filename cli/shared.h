@@ -13,8 +13,8 @@ typedef struct {
     bool init;
     uint64_t seed;
     iso_math math;
-    const char *device;
-    iso_runtime_options runtime; /* cli_runtime_options adds `device` */
+    const char *device, *helper;
+    iso_runtime_options runtime; /* cli_runtime_options adds those two */
 } cli_shared;
 
 /* Rows for a command's table. `shared` points to a cli_shared. */
@@ -41,6 +41,15 @@ typedef struct {
         {"dispatch", CLI_CHOICE, &(shared)->runtime.dispatch, "single|separate|reference|compare", \
          "run all ops at once, time each, use the reference kernels, or check against those"}, \
         {0}}}
+
+#define CLI_HELPER_OPTIONS(shared) \
+    {"A second accelerator beside the CPU, which changes no bit:", CLI_GROUP, (cli_option[]){ \
+        {"helper", CLI_STRING, &(shared)->helper, "DEVICE", "none, auto, cuda:N or opencl:N (default none)"}, \
+        {"helper-share", CLI_DOUBLE, &(shared)->runtime.helper_share, "SHARE", \
+         "its share of the output channels, up to 1 (default: measured)", 0.001, 1}, \
+        {"helper-memory", CLI_INT, &(shared)->runtime.helper_mib, "MIB", \
+         "the most of its memory that weights may take", 1}, \
+        {0}}}
 /* clang-format on */
 
 iso_download_progress cli_show_download;
@@ -51,7 +60,8 @@ int cli_resolve(const cli_shared *shared, bool skip_weights, iso_model_source *s
 int cli_runtime_options(const cli_shared *shared, iso_runtime_options *options);
 int cli_open_runtime(const cli_shared *shared, iso_runtime **runtime);
 
-/* Prints what --dispatch separate has measured, if anything, then closes. Accepts NULL. */
+/* Prints what --dispatch separate has measured and what a helper did, if anything, then closes. Accepts NULL.
+ */
 void cli_close_runtime(iso_runtime *runtime);
 
 /* Opens the model and its adapter with --math, --init and --seed. */

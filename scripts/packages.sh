@@ -8,12 +8,13 @@ entries() {
     case $1 in
     build)
         echo gcc:cc libc6-dev cmake:cmake ninja-build:ninja pkg-config:pkg-config ca-certificates \
-            libjansson-dev libpcre2-dev libutf8proc-dev libssl-dev libpopt-dev libcsv-dev libxxhash-dev
+            libjansson-dev libpcre2-dev libutf8proc-dev libssl-dev libpopt-dev libcsv-dev libxxhash-dev \
+            opencl-c-headers
         # Its three flavours conflict, and any will do.
         pkg-config --exists libcurl 2>/dev/null || echo libcurl4-openssl-dev
         ;;
     test) echo gcc:gcc clang:clang libcmocka-dev dataset-fashion-mnist libsimde-dev \
-        libopenmpi-dev openmpi-bin:mpirun iproute2:ip ;;
+        libopenmpi-dev openmpi-bin:mpirun iproute2:ip pocl-opencl-icd ;;
     lint) echo clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck ;;
     bench) echo g++:c++ libtcmalloc-minimal4 ;;
     python)

@@ -1,7 +1,8 @@
 /* isobit-probe: reaches what the command does not show (gradients, all logits, a step's log-probabilities and
  * time), for the tests and benchmarks. Reads one JSON request a line and answers each with one line:
  *
- *   {}                                         {"runtime"}
+ *   {}                                         {"runtime", "helper": {"bytes", "multiply_adds", "seconds",
+ * "redone"}}
  *   {"step": [[ids], ...]}                     {"loss", "grad_norm", "logprobs", "seconds"}
  *   {"gradients": FILE}                        the last step's, as safetensors
  *   {"save": FOLDER}                           {"sha256"}
@@ -142,6 +143,14 @@ static int time_generation(probe *p, const json_t *prompts, const json_t *prompt
                                     (json_int_t)(iso_engine_describe(engine).passes - passes)));
 }
 
+static int describe(const iso_runtime *runtime)
+{
+    const iso_helper_report helper = iso_runtime_helper(runtime);
+    return cli_print_json(json_pack("{ss s{sI sf sf sI}}", "runtime", iso_runtime_describe(runtime), "helper",
+                                    "bytes", (json_int_t)helper.bytes, "multiply_adds", helper.multiply_adds,
+                                    "seconds", helper.seconds, "redone", (json_int_t)helper.redone));
+}
+
 static int answer(probe *p, json_t *request)
 {
     json_t *ids;
@@ -149,7 +158,7 @@ static int answer(probe *p, json_t *request)
     int max_tokens;
     char sha256[65];
     if (json_unpack(request, "{!}") == 0)
-        return cli_print_json(json_pack("{ss}", "runtime", iso_runtime_describe(p->inference.runtime)));
+        return describe(p->inference.runtime);
     if (json_unpack(request, "{so!}", "step", &ids) == 0)
         return step(p, ids);
     if (json_unpack(request, "{ss!}", "gradients", &path) == 0 && p->trainer)
@@ -200,6 +209,7 @@ int main(int argc, const char **argv)
         CLI_SEED_OPTIONS(&shared),
         CLI_MATH_OPTION(&shared),
         CLI_MACHINE_OPTIONS(&shared),
+        CLI_HELPER_OPTIONS(&shared),
         {0},
     };
     argv[0] = "probe";

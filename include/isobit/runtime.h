@@ -3,6 +3,7 @@
 #define ISOBIT_RUNTIME_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "isobit/status.h"
 
@@ -17,7 +18,10 @@ typedef enum {
     ISO_DISPATCH_COMPARE,   /* both; ISO_MISMATCH names the first op whose bits differ */
 } iso_dispatch;
 
-/* All zeros are the defaults. Naming an `isa` makes ISO_DEVICE_AUTO mean the CPU. */
+/* A second accelerator that shares the CPU's products in prompts and scoring. */
+typedef enum { ISO_HELPER_NONE, ISO_HELPER_AUTO, ISO_HELPER_CUDA, ISO_HELPER_OPENCL } iso_helper_kind;
+
+/* All zeros are the defaults. Naming an `isa` or a `helper` makes ISO_DEVICE_AUTO mean the CPU. */
 typedef struct {
     iso_device device;
     int device_index; /* below 0: the ranks of a machine take its GPUs in turn, as with ISO_DEVICE_AUTO */
@@ -27,6 +31,10 @@ typedef struct {
     /* If mpirun or srun has started several processes, they share the work of iso_train, which all call.
      * A process can join once. If it fails, it should end, since other ranks may be waiting for it. */
     bool join_ranks;
+    iso_helper_kind helper;
+    int helper_index;
+    double helper_share; /* of the output channels, up to 1; 0: measured once for each shape */
+    int helper_mib;      /* the most that weights may take of its memory; 0: what is free */
 } iso_runtime_options;
 
 typedef struct iso_runtime iso_runtime;
@@ -40,6 +48,16 @@ ISO_API const char *iso_runtime_describe(const iso_runtime *runtime);
 
 /* From 0; 0 in a process that is alone. */
 ISO_API int iso_runtime_rank(const iso_runtime *runtime);
+
+typedef struct {
+    const char *name;              /* NULL if there is no helper */
+    const char *trouble;           /* why it gets no more work, or NULL */
+    uint64_t bytes;                /* of the weights that it holds */
+    int64_t products, redone;      /* shares that it did, and those that the CPU did for it */
+    double multiply_adds, seconds; /* in the first, with the transfers */
+} iso_helper_report;
+
+ISO_API iso_helper_report iso_runtime_helper(const iso_runtime *runtime);
 
 /* What ISO_DISPATCH_SEPARATE has measured so far, by kernel and shape. */
 typedef struct {

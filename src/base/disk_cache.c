@@ -23,6 +23,14 @@
 
 enum { PAGE = 4096, DISK_SHARE = 4 };
 
+bool iso_cache_folder(const char *kind, char folder[PATH_MAX])
+{
+    const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (caches && *caches)
+        return !iso_path_format(folder, "%s/isobit/%s", caches, kind);
+    return home && *home && !iso_path_format(folder, "%s/.cache/isobit/%s", home, kind);
+}
+
 static size_t body_size(const iso_cached_part *parts, size_t count)
 {
     size_t size = 0;

@@ -10,6 +10,7 @@ enum { PIECE = 1 << 18 }; /* values that pass through the host at a time */
 
 void iso_model_unload(iso_model *model)
 {
+    iso_withdraw_weights(model);
     for (int i = 0; i < model->parameter_count; i++) {
         iso_buffer_free(model->runtime, &model->parameters[i].values);
         iso_buffer_free(model->runtime, &model->parameters[i].pack);
@@ -226,6 +227,7 @@ iso_status iso_model_load(iso_model *model)
 iso_status iso_model_prepare_inference(iso_model *model)
 {
     ISO_TRY(iso_model_load(model));
+    ISO_TRY(iso_offer_weights(model));
     if (model->packed_updates == model->updates + 1)
         return ISO_OK;
     iso_parameter *first = model->parameters, *end = first + model->parameter_count;

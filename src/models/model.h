@@ -62,6 +62,7 @@ struct iso_model {
     iso_parameter *embedding, *final_norm, *head;
     iso_layer *layers;
     bool loaded;
+    bool offered;             /* to the runtime's helper */
     iso_mapping cached_packs; /* what the packs without bytes of their own point into */
     int64_t loads;            /* each gives the parameters new addresses */
     int64_t updates;          /* whoever changes a trained value raises this */
@@ -117,6 +118,10 @@ iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void
 size_t iso_model_missing_bytes(const iso_model *model);
 iso_status iso_model_load(iso_model *model);
 void iso_model_unload(iso_model *model);
+/* Lets the runtime's helper, if there is one, take shares of the layers' frozen packs; and takes them back.
+ */
+iso_status iso_offer_weights(iso_model *model);
+void iso_withdraw_weights(iso_model *model);
 /* Loads the model, and brings the packs of its trained matrices, which inference reads, up to date. */
 iso_status iso_model_prepare_inference(iso_model *model);
 

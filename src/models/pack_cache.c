@@ -18,15 +18,10 @@ static bool is_cached(const iso_model *model, const iso_parameter *p)
 
 static bool choose_folder(size_t bytes, char folder[PATH_MAX])
 {
-    const char *chosen = getenv("ISOBIT_PACK_CACHE"), *caches = getenv("XDG_CACHE_HOME"),
-               *home = getenv("HOME");
+    const char *chosen = getenv("ISOBIT_PACK_CACHE");
     if (chosen && *chosen)
         return strcasecmp(chosen, "off") != 0 && !iso_path_format(folder, "%s", chosen);
-    if (bytes < WORTH_CACHING)
-        return false;
-    if (caches && *caches)
-        return !iso_path_join(folder, caches, "isobit/packs");
-    return home && *home && !iso_path_join(folder, home, ".cache/isobit/packs");
+    return bytes >= WORTH_CACHING && iso_cache_folder("packs", folder);
 }
 
 /* The pack of a fixed matrix stands for the layout, so no build can read another's differently. */

@@ -10,18 +10,53 @@
 #include "base/error.h"
 #include "base/module.h"
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, HELPER_PATIENCE = 5 /* seconds */ };
 
-static iso_status open_cuda(int index, iso_backend **backend)
+static iso_status find_in_module(const char *name, void **function)
 {
-    iso_cuda_open_function *open = (iso_cuda_open_function *)iso_module_symbol(
-        "libisobit-cuda.so", "ISOBIT_CUDA_MODULE", "iso_cuda_open");
-    if (!open)
+    if (!(*function = iso_module_symbol("libisobit-cuda.so", "ISOBIT_CUDA_MODULE", name)))
         return iso_fail(
             ISO_DEVICE,
             "this build has no CUDA module (%s); build with the CUDA toolkit installed, or use --device cpu",
             iso_error_message());
-    return open(index, ISO_ARITHMETIC_VERSION, iso_set_error, backend);
+    return ISO_OK;
+}
+
+static iso_status open_cuda(int index, iso_backend **backend)
+{
+    void *open;
+    ISO_TRY(find_in_module("iso_cuda_open", &open));
+    return ((iso_cuda_open_function *)open)(index, ISO_ARITHMETIC_VERSION, iso_set_error, backend);
+}
+
+static iso_status open_helper(const iso_runtime_options *options, iso_helper_kind kind, iso_runtime *runtime)
+{
+    void *open = (void *)iso_opencl_helper;
+    if (kind == ISO_HELPER_CUDA)
+        ISO_TRY(find_in_module("iso_cuda_helper", &open));
+    const iso_helper_settings settings = {
+        (iso_helper_open_function *)open, kind == options->helper ? options->helper_index : ISO_ANY_HELPER,
+        options->helper_share, (size_t)options->helper_mib << 20, HELPER_PATIENCE};
+    return iso_cpu_add_helper(runtime->backend, &settings, &runtime->helper);
+}
+
+static iso_status add_helper(const iso_runtime_options *options, iso_runtime *runtime)
+{
+    if (!(options->helper_share >= 0 && options->helper_share <= 1) || options->helper_mib < 0 ||
+        options->helper_index < 0)
+        return iso_fail(ISO_INVALID,
+                        "a helper's share is from 0 to 1, and its number and memory are at least 0");
+    if (!options->helper)
+        return options->helper_share || options->helper_mib
+                   ? iso_fail(ISO_INVALID, "a helper's share or memory is given, but no helper")
+                   : ISO_OK;
+    if (options->device == ISO_DEVICE_CUDA)
+        return iso_fail(ISO_INVALID, "a helper works beside the CPU, not beside a CUDA device");
+    if (options->helper != ISO_HELPER_AUTO)
+        return open_helper(options, options->helper, runtime);
+    if (open_helper(options, ISO_HELPER_CUDA, runtime))
+        open_helper(options, ISO_HELPER_OPENCL, runtime);
+    return ISO_OK;
 }
 
 static iso_status open_backend(const iso_runtime_options *options, const iso_ranks *ranks,
@@ -37,7 +72,8 @@ static iso_status open_backend(const iso_runtime_options *options, const iso_ran
                         "an instruction set or the reference dispatch runs on the CPU, not on a CUDA device");
     if (options->device == ISO_DEVICE_CUDA)
         return open_cuda(options->device_index < 0 ? own_gpu : options->device_index, backend);
-    if (options->device == ISO_DEVICE_AUTO && isa == ISO_ISA_AUTO && !open_cuda(own_gpu, backend))
+    if (options->device == ISO_DEVICE_AUTO && isa == ISO_ISA_AUTO && !options->helper &&
+        !open_cuda(own_gpu, backend))
         return ISO_OK;
     const int cores = iso_host_cores() / (ranks ? ranks->core_sharers : 1);
     return iso_cpu_open(isa, options->threads ? options->threads : ISO_MAX(1, cores), backend);
@@ -65,7 +101,7 @@ static iso_status open_parts(const iso_runtime_options *options, iso_runtime *ru
     if (runtime->ranks)
         ISO_TRY(iso_ranks_connect(runtime->ranks, runtime->backend));
     describe(runtime);
-    return ISO_OK;
+    return add_helper(options, runtime);
 }
 
 iso_status iso_runtime_open_among(const iso_runtime_options *options, iso_ranks *ranks, iso_runtime **runtime)
@@ -113,6 +149,11 @@ const char *iso_runtime_describe(const iso_runtime *runtime)
 int iso_runtime_rank(const iso_runtime *runtime)
 {
     return runtime->ranks ? runtime->ranks->rank : 0;
+}
+
+iso_helper_report iso_runtime_helper(const iso_runtime *runtime)
+{
+    return runtime->helper ? iso_helper_describe(runtime->helper) : (iso_helper_report){0};
 }
 
 int iso_runtime_timings(const iso_runtime *runtime, const iso_timing **timings)

@@ -12,6 +12,7 @@ struct iso_runtime {
     iso_dispatch dispatch;
     int threads; /* as asked for: 0 is every core */
     ISO_ARRAY(iso_timing) timings;
+    struct iso_helper *helper; /* the back end's, or NULL */
     iso_ranks *ranks; /* NULL in a process that is alone */
     char description[320];
 };

@@ -11,6 +11,7 @@ typedef struct {
     iso_backend backend;
     iso_cpu cpu;
     const iso_kernel_table *kernels;
+    iso_helper *helper;
 } cpu_backend;
 
 typedef struct {
@@ -70,10 +71,10 @@ static iso_status run(iso_backend *backend, iso_program *program, double *second
     const cpu_backend *self = (const cpu_backend *)backend;
     const double start = seconds ? iso_seconds() : 0;
     for (const iso_call *call = program->calls; call < program->calls + program->count; call++)
-        if (self->kernels->ops[call->kind].run)
-            self->kernels->ops[call->kind].run(call, &self->cpu);
-        else
+        if (!self->kernels->ops[call->kind].run)
             ISO_TRY(call->reference(call));
+        else if (!self->helper || !iso_helper_run(self->helper, call))
+            self->kernels->ops[call->kind].run(call, &self->cpu);
     if (seconds)
         *seconds = iso_seconds() - start;
     return ISO_OK;
@@ -81,6 +82,7 @@ static iso_status run(iso_backend *backend, iso_program *program, double *second
 
 static void close_backend(iso_backend *backend)
 {
+    iso_helper_close(((cpu_backend *)backend)->helper);
     iso_pool_close(((cpu_backend *)backend)->cpu.pool);
     free(backend);
 }
@@ -114,5 +116,15 @@ iso_status iso_cpu_open(iso_isa isa, int threads, iso_backend **backend)
         self->backend.close = close_backend;
     }
     *backend = &self->backend;
+    return ISO_OK;
+}
+
+iso_status iso_cpu_add_helper(iso_backend *backend, const iso_helper_settings *settings, iso_helper **helper)
+{
+    cpu_backend *self = (cpu_backend *)backend;
+    if (!self->kernels)
+        return iso_fail(ISO_UNSUPPORTED, "the reference kernels cannot work with a helper");
+    ISO_TRY(iso_helper_open(settings, backend->description, self->kernels, &self->cpu, &self->helper));
+    *helper = self->helper;
     return ISO_OK;
 }

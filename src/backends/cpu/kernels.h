@@ -5,10 +5,31 @@
 #include "backends/cpu/layout.h"
 #include "backends/cpu/pool.h"
 
+/* How a product is shared with a helper, which takes the weight's rows from `split` on in each `period`. The
+ * kernel runs twice: for the host's columns, and then for the helper's. */
+typedef struct {
+    const void *weight;
+    int period, split, cols;
+    bool helpers_turn;
+    const float *joined; /* the helper's answer, `cols` wide; NULL if the host must stand in */
+} iso_share;
+
+/* From a column of the answer to the weight's row, and back. */
+static inline int iso_shared_row(const iso_share *s, int col)
+{
+    return col + (col / (s->period - s->split) + 1) * s->split;
+}
+
+static inline int iso_shared_col(const iso_share *s, int row)
+{
+    return row - (row / s->period + 1) * s->split;
+}
+
 typedef struct {
     iso_pool *pool;
     /* The core has vector adders to spare beside its multipliers, so trading products for sums pays. */
     bool winograd;
+    const iso_share *share; /* NULL without a helper */
 } iso_cpu;
 
 typedef struct {
@@ -19,6 +40,11 @@ typedef struct {
 
 typedef struct {
     void (*export_view)(const iso_view *from, const iso_view *to);
+    const iso_word *(*read_block)(const iso_panels *p, int panel, int block, int first, int end,
+                                  iso_word *wide);
+    /* Whether cpu->share's answer is right at some spot in each row and each column. `turn` moves the spots.
+     */
+    bool (*spot_check)(const iso_call *call, const iso_cpu *cpu, uint32_t turn);
     iso_kernel ops[ISO_OP_COUNT];
 } iso_kernel_table;
 

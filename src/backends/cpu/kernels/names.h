@@ -56,6 +56,8 @@
 #define iso_product ISA(iso_product)
 #define iso_product_dw ISA(iso_product_dw)
 #define iso_read_area ISA(iso_read_area)
+#define iso_read_joined ISA(iso_read_joined)
+#define iso_spot_check ISA(iso_spot_check)
 #define iso_read_block ISA(iso_read_block)
 #define iso_read_head ISA(iso_read_head)
 #define iso_read_head_run ISA(iso_read_head_run)

@@ -40,7 +40,10 @@ static void join(const iso_call *call, const iso_cpu *cpu, area at, int first, i
 static void multiply_weight(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values c,
                             iso_tile_values *tiles)
 {
-    join(call, cpu, at, 0, ISO_CEIL_DIV(call->in[0].cols, ISO_BLOCK), true, c, tiles);
+    if (cpu->share && cpu->share->joined && cpu->share->weight == call->in[1].data)
+        iso_read_joined(cpu->share, &call->in[1], at, c);
+    else
+        join(call, cpu, at, 0, ISO_CEIL_DIV(call->in[0].cols, ISO_BLOCK), true, c, tiles);
     if (call->kind != ISO_OP_PRODUCT || !call->in[2].type)
         return;
     const float *bias = iso_row(&call->in[2], 0) + at.col;
@@ -86,11 +89,19 @@ static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_
         iso_finish(call, at, tiles[0]);
 }
 
+static void shared_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    if ((at.col % cpu->share->period >= cpu->share->split) == cpu->share->helpers_turn)
+        (call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area)(call, cpu, at, tiles);
+}
+
 void iso_product(const iso_call *call, const iso_cpu *cpu)
 {
     const int cols = call->kind == ISO_OP_DX_SWIGLU_GRAD ? call->in[1].cols : iso_result(call)->cols;
     iso_for_areas(call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
-                  call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
+                  cpu->share                            ? shared_area
+                  : call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area
+                                                        : product_area);
 }
 
 /* tiles[0] holds the chains of the present group, and tiles[1] the total. */

@@ -78,6 +78,10 @@ void iso_write_block(const iso_panels *p, int panel, int block, const wide_block
 /* The exact products of one row's block with the 32 rows of a narrow block. */
 void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_word *row, vec parts[2]);
 
+/* An area of a product, as iso_join_blocks would make it, from a helper's answer. */
+void iso_read_joined(const iso_share *share, const iso_view *weight, area at, iso_tile_values tile);
+bool iso_spot_check(const iso_call *call, const iso_cpu *cpu, uint32_t turn);
+
 void iso_export(const iso_view *from, const iso_view *to);
 
 /* ---- Small products of words, for attention and for f32 arithmetic. ---- */

@@ -2,6 +2,8 @@
 
 const iso_kernel_table iso_kernels = {
     .export_view = iso_export,
+    .read_block = iso_read_block,
+    .spot_check = iso_spot_check,
     .ops =
         {
             [ISO_OP_EMIT] = {iso_emit},
