@@ -1,13 +1,13 @@
 /* isobit-probe: reaches what the command does not show (gradients, all logits, a step's log-probabilities and
  * time), for the tests and benchmarks. Reads one JSON request a line and answers each with one line:
  *
- *   {}                                         {"runtime", "helper": {"bytes", "multiply_adds", "seconds",
- * "redone"}}
+ *   {}                                         {"runtime", "helper": what it did, "kernels": their seconds}
  *   {"step": [[ids], ...]}                     {"loss", "grad_norm", "logprobs", "seconds"}
  *   {"gradients": FILE}                        the last step's, as safetensors
  *   {"save": FOLDER}                           {"sha256"}
  *   {"logits": [ids], "out": FILE}             raw f32, [length][vocabulary]
- *   {"prompt": [ids], "max_tokens": N}         {"seconds", "decode_seconds", "decode_tokens", "passes"}
+ *   {"prompt": [ids], "max_tokens": N}         {"seconds", "decode_seconds", "decode_tokens", "passes",
+ *                                               "logprob": the last token's}
  *   {"prompts": [[ids], ...], "max_tokens": N} the same, for streams that run at once
  *
  * Decoding is counted from the moment when every stream has its first token. No prefix is reused.
@@ -104,12 +104,13 @@ static int write_logits(probe *p, const json_t *ids, const char *path)
 typedef struct {
     const iso_document *prompts;
     int unstarted, tokens;
-    double since;
+    double since, logprob;
 } decoding;
 
 static bool count_token(void *context, const iso_event *event)
 {
     decoding *d = context;
+    d->logprob = event->logprob;
     if (!d->unstarted)
         d->tokens++;
     else if (event->position == d->prompts[event->tag].length && !--d->unstarted)
@@ -138,17 +139,21 @@ static int time_generation(probe *p, const json_t *prompts, const json_t *prompt
     const double ended = cli_now();
     free(requests);
     CLI_TRY(cli_check(status));
-    return cli_print_json(json_pack("{sf sf si sI}", "seconds", ended - started, "decode_seconds",
-                                    ended - d.since, "decode_tokens", d.tokens, "passes",
+    return cli_print_json(json_pack("{sf sf sf si sI}", "logprob", d.logprob, "seconds", ended - started,
+                                    "decode_seconds", ended - d.since, "decode_tokens", d.tokens, "passes",
                                     (json_int_t)(iso_engine_describe(engine).passes - passes)));
 }
 
 static int describe(const iso_runtime *runtime)
 {
     const iso_helper_report helper = iso_runtime_helper(runtime);
-    return cli_print_json(json_pack("{ss s{sI sf sf sI}}", "runtime", iso_runtime_describe(runtime), "helper",
-                                    "bytes", (json_int_t)helper.bytes, "multiply_adds", helper.multiply_adds,
-                                    "seconds", helper.seconds, "redone", (json_int_t)helper.redone));
+    const iso_timing *timings;
+    json_t *kernels = json_object();
+    for (int i = iso_runtime_timings(runtime, &timings); i-- > 0;)
+        json_object_set_new(kernels, timings[i].name, json_real(timings[i].seconds));
+    return cli_print_json(json_pack("{ss so s{sI sf sf}}", "runtime", iso_runtime_describe(runtime),
+                                    "kernels", kernels, "helper", "bytes", (json_int_t)helper.bytes,
+                                    "multiply_adds", helper.multiply_adds, "seconds", helper.seconds));
 }
 
 static int answer(probe *p, json_t *request)

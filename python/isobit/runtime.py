@@ -21,6 +21,25 @@ class Machine(TypedDict, total=False):
     dispatch: Dispatch
 
 
+class HelpedMachine(Machine, total=False):
+    """Those, and a second accelerator's, which Model takes."""
+
+    helper: str
+    helper_share: float
+    helper_memory: int
+
+
+@dataclass(frozen=True)
+class HelperReport:
+    """What a helper has done. If it has `trouble`, the CPU has taken over."""
+
+    name: str
+    trouble: str | None
+    bytes: int
+    products: int
+    redone: int
+
+
 @dataclass(frozen=True)
 class Timing:
     name: str
@@ -29,20 +48,38 @@ class Timing:
 
 
 class Runtime(Closable):
-    """A device, or a pool of threads. `device` is auto, cpu, cuda or cuda:N, and 0 threads is every core."""
+    """A device, or a pool of threads. `device` is auto, cpu, cuda or cuda:N, and 0 threads is every core.
+
+    `helper` is none, auto, cuda:N or opencl:N. Its share is measured if it is 0, and its memory is in MiB.
+    """
 
     def __init__(
-        self, device: str = "auto", *, threads: int = 0, isa: Isa = "auto", dispatch: Dispatch = "single"
+        self,
+        device: str = "auto",
+        *,
+        threads: int = 0,
+        isa: Isa = "auto",
+        dispatch: Dispatch = "single",
+        helper: str = "none",
+        helper_share: float = 0,
+        helper_memory: int = 0,
     ):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,9})?", device):
             raise InvalidError(f"device takes auto, cpu, cuda or cuda:N, not {device!r}")
+        if not re.fullmatch(r"none|auto|(cuda|opencl)(:[0-9]{1,9})?", helper):
+            raise InvalidError(f"helper takes none, auto, cuda:N or opencl:N, not {helper!r}")
         kind, _, index = device.partition(":")
+        helper_kind, _, helper_index = helper.partition(":")
         options = {
             "device": choose("device", "DEVICE", kind),
             "device_index": int(index or 0),
             "isa": choose("isa", "ISA", isa),
             "threads": threads,
             "dispatch": choose("dispatch", "DISPATCH", dispatch),
+            "helper": choose("helper", "HELPER", helper_kind),
+            "helper_index": int(helper_index or 0),
+            "helper_share": helper_share,
+            "helper_mib": helper_memory,
         }
         pointer = create("iso_runtime", lib.iso_runtime_open, ffi.new("iso_runtime_options *", options))
         self._handle = Handle("runtime", pointer, lib.iso_runtime_close).close_with(self)
@@ -50,6 +87,12 @@ class Runtime(Closable):
 
     def __str__(self) -> str:
         return self._description
+
+    def helper(self) -> HelperReport | None:
+        with self._handle.turn():
+            report = lib.iso_runtime_helper(self._handle.pointer)
+            trouble = from_c(report.trouble) if report.trouble else None
+            return unpack(HelperReport, report, trouble=trouble) if report.name else None
 
     def timings(self) -> list[Timing]:
         """What dispatch="separate" has measured so far, by kernel and shape."""
