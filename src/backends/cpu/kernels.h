@@ -12,7 +12,13 @@ typedef struct {
     int period, split, cols;
     bool helpers_turn;
     const float *joined; /* the helper's answer, `cols` wide; NULL if the host must stand in */
+    float *spots;        /* the host's own results at the spots that it checks */
 } iso_share;
+
+static inline size_t iso_spot_values(const iso_share *s, int rows)
+{
+    return (size_t)s->cols + (size_t)(2 * rows + ISO_PANEL) * ISO_PANEL;
+}
 
 /* From a column of the answer to the weight's row, and back. */
 static inline int iso_shared_row(const iso_share *s, int col)
@@ -42,8 +48,8 @@ typedef struct {
     void (*export_view)(const iso_view *from, const iso_view *to);
     const iso_word *(*read_block)(const iso_panels *p, int panel, int block, int first, int end,
                                   iso_word *wide);
-    /* Whether cpu->share's answer is right at some spot in each row and each column. `turn` moves the spots.
-     */
+    /* Before cpu->share has its answer, computes a spot in each row and each column of it; after, gives
+     * whether the answer is right at those. `turn` moves the spots. */
     bool (*spot_check)(const iso_call *call, const iso_cpu *cpu, uint32_t turn);
     iso_kernel ops[ISO_OP_COUNT];
 } iso_kernel_table;

@@ -72,6 +72,7 @@ void iso_helper_close(iso_helper *helper)
     if (helper->link)
         iso_link_close(helper->link, helper->settings.patience);
     free(helper->held.items);
+    free(helper->spots.items);
     free(helper);
 }
 

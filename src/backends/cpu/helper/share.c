@@ -99,19 +99,23 @@ void iso_run_shared(iso_helper *h, const iso_call *call, const iso_held *held)
     iso_cpu cpu = *h->cpu;
     const tiling t = {h, &call->in[0], &share, shape_of(&call->in[1], &share, iso_live(&call->in[0]))};
     iso_order order = {ISO_LINK_MULTIPLY, held->copy, t.shape};
-    const bool sent = iso_helper_reserve(h, iso_helper_in_bytes(t.shape), iso_helper_out_bytes(t.shape));
+    const uint32_t turn = (uint32_t)h->report.products;
+    cpu.share = &share;
+    const bool sent = !iso_reserve(&h->spots, iso_spot_values(&share, t.shape.rows)) &&
+                      iso_helper_reserve(h, iso_helper_in_bytes(t.shape), iso_helper_out_bytes(t.shape));
     if (sent) {
         iso_pool_run(cpu.pool, t.shape.blocks * (t.shape.rows / ISO_HELPER_TILE),
                      iso_helper_in_bytes(t.shape), tile_rows, &t);
         iso_link_send(h->link, order);
+        share.spots = h->spots.items;
+        h->kernels->spot_check(call, &cpu, turn);
     }
-    cpu.share = &share;
     if (share.split)
         h->kernels->ops[call->kind].run(call, &cpu);
 
     share.helpers_turn = true;
     share.joined = sent && iso_helper_await(h, &order) ? h->device.out : NULL;
-    if (share.joined && !h->kernels->spot_check(call, &cpu, (uint32_t)h->report.products)) {
+    if (share.joined && !h->kernels->spot_check(call, &cpu, turn)) {
         h->report.trouble = "it gave a wrong answer";
         share.joined = NULL;
     }

@@ -22,6 +22,7 @@ struct iso_helper {
     iso_helper_device device; /* as it last was between orders */
     size_t in_bytes, out_bytes;
     ISO_ARRAY(iso_held) held;
+    ISO_ARRAY(float) spots;
     int errors;
     bool hung;
     iso_helper_report report; /* once it has `trouble`, the device gets no more work */

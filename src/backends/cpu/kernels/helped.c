@@ -24,22 +24,28 @@ typedef struct {
 static void check_spot(const void *context, int task, const iso_worker *worker)
 {
     const spots *s = context;
+    const iso_share *share = s->cpu->share;
     const iso_view *x = &s->call->in[0], *weight = &s->call->in[1];
-    iso_tile_values *tiles = worker->scratch;
+    iso_tile_values *tile = worker->scratch;
     area at = {(int)((task + s->turn) % s->bands) * s->height,
-               iso_shared_row(s->cpu->share, task % s->panels * ISO_PANEL)};
+               iso_shared_row(share, task % s->panels * ISO_PANEL)};
     at.rows = ISO_MIN(s->height, iso_live(x) - at.row), at.cols = ISO_MIN(ISO_PANEL, weight->rows - at.col);
     iso_wanted.count = 0;
-    if (x->x8)
-        iso_join_x8_blocks(x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, tiles[0]);
+    if (share->joined)
+        iso_read_joined(share, weight, at, *tile);
+    else if (x->x8)
+        iso_join_x8_blocks(x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, *tile);
     else
-        iso_join_blocks(s->cpu, x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, tiles[0]);
-    iso_read_joined(s->cpu->share, weight, at, tiles[1]);
-    for (int i = 0; i < at.rows; i++)
-        for (int j = 0; j < at.cols; j++)
-            if (iso_bits(tiles[0][i][j]) != iso_bits(tiles[1][i][j]) &&
-                !(isnan(tiles[0][i][j]) && isnan(tiles[1][i][j])))
+        iso_join_blocks(s->cpu, x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, *tile);
+    float *expected = share->spots + (size_t)task * s->height * ISO_PANEL;
+    for (int i = 0; i < at.rows; i++, expected += ISO_PANEL)
+        for (int j = 0; j < at.cols; j++) {
+            const float value = (*tile)[i][j];
+            if (!share->joined)
+                expected[j] = value;
+            else if (iso_bits(value) != iso_bits(expected[j]) && !(isnan(value) && isnan(expected[j])))
                 *s->wrong = true;
+        }
 }
 
 bool iso_spot_check(const iso_call *call, const iso_cpu *cpu, uint32_t turn)
