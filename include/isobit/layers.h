@@ -89,8 +89,30 @@ ISO_API iso_var *iso_nn_conv(iso_net *net, const char *name, iso_var *x, int out
 ISO_API iso_var *iso_nn_rope(iso_net *net, iso_var *x, double theta);
 /* Scores are scaled by 1 / sqrt(head size). Keys and values may have fewer heads than queries. */
 ISO_API iso_var *iso_nn_causal_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values);
-/* Every query sees every key, and there may be more or fewer of them. It holds all the scores, in f32. */
+/* Every query sees every key, and there may be more or fewer of them. */
 ISO_API iso_var *iso_nn_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values);
+/* The bits of those two, gradients included, from separate layers whose memory is quadratic in the length:
+ * scores, affine with 1 / sqrtf(head size), fill_triangle with -inf if `causal`, partial_softmax and mix. */
+ISO_API iso_var *iso_nn_layered_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values,
+                                          bool causal);
+/* The products of queries and keys, as [batch, heads, queries, keys]. */
+ISO_API iso_var *iso_nn_scores(iso_net *net, iso_var *queries, iso_var *keys);
+/* The softmax of each row of scores. A mix takes it in parts of 64 keys, and leaves out scores of -inf. */
+ISO_API iso_var *iso_nn_partial_softmax(iso_net *net, iso_var *scores);
+/* Each query's weighted sum of the values. `weights` is the result of iso_nn_partial_softmax. */
+ISO_API iso_var *iso_nn_mix(iso_net *net, iso_var *weights, iso_var *values);
+
+typedef struct {
+    int heads;
+    int kv_heads;      /* 0: as many as `heads` */
+    double rope_theta; /* 0: no RoPE */
+    bool causal, layered, bias;
+} iso_attention_options;
+
+/* Attention on [batch, tokens, width], between the linear layers "<name>.q_proj", k_proj, v_proj and o_proj.
+ */
+ISO_API iso_var *iso_nn_self_attention(iso_net *net, const char *name, iso_var *x,
+                                       iso_attention_options options);
 
 /* ---- Losses give one value for each target; iso_net_backward takes their mean. ---- */
 

@@ -170,7 +170,11 @@ iso_var *iso_nn_axpy(iso_net *net, float scale, iso_var *x, iso_var *y)
 
 iso_var *iso_nn_affine(iso_net *net, iso_var *x, float scale, float shift)
 {
+    ISO_DEFAULT_FLOATS;
     const float numbers[] = {scale, shift};
+    if (iso_net_takes(net, "affine", x) && x->kind == ISO_VAR_SCORES && x->scale == 1 && isnormal(scale) &&
+        scale > 0 && shift == 0)
+        return iso_net_scale_scores(net, x, scale);
     return iso_net_formula(net, "affine", "fma(p, a, q)", numbers, x);
 }
 
@@ -232,5 +236,10 @@ iso_var *iso_nn_fill_triangle(iso_net *net, iso_var *x, int diagonal, float valu
         mask[i] = i % cols - i / cols > diagonal;
     iso_var *filled = iso_net_constant(net, ISO_DIMS(rows, cols), mask);
     free(mask);
-    return of_two(net, "fill_triangle", "where(b, p, a)", value, x, filled);
+    iso_var *y = of_two(net, "fill_triangle", "where(b, p, a)", value, x, filled);
+    if (y && x->dots && value == -INFINITY) {
+        y->dots = of_two(net, "fill_triangle", "where(b, p, a)", value, x->dots, filled);
+        y->factors = x->factors;
+    }
+    return net->status ? NULL : y;
 }

@@ -110,15 +110,48 @@ static iso_tensor *lower_embedding(lowering *l, iso_var *x)
     return iso_embedding(l->g, table, ids, index);
 }
 
+/* A row for each token. */
+static iso_tensor *by_tokens(lowering *l, iso_var *x)
+{
+    return x ? folded(l, x, x->size / x->dims.sizes[1]) : NULL;
+}
+
+/* Values come after the copies of queries and keys, where the layer-by-layer form has its scores. So operands
+ * with a common source add up their gradients in the same order in both forms. */
 static iso_tensor *lower_attention(lowering *l, iso_var *x)
 {
-    const int tokens = x->dims.sizes[1], count = ISO_CEIL_DIV(tokens, ISO_RUN);
-    iso_tensor *qkv = folded(l, x->in[0], x->in[0]->size / tokens);
+    const int tokens = x->dims.sizes[1], count = ISO_CEIL_DIV(tokens, ISO_RUN), examples = l->pass->examples;
+    const int queries = x->size / tokens, keys = x->heads.kv_heads * x->heads.head_size;
+    iso_tensor *parts[3] = {by_tokens(l, x->in[0])};
+    parts[1] = by_tokens(l, x->in[1]);
+    iso_var joined = {.dims = x->dims, .size = tokens * (queries + 2 * keys)};
+    joined.dims.sizes[2] += 2 * x->heads.kv_heads;
+    iso_tensor *qkv = new_tensor(l, ISO_F32, &joined, queries + 2 * keys);
+    iso_place_columns(l->g, parts[0], examples, qkv, 0);
+    iso_place_columns(l->g, parts[1], examples, qkv, queries);
+    parts[2] = by_tokens(l, x->in[2]);
+    iso_place_columns(l->g, parts[2], examples, qkv, queries + keys);
     if (l->g->status)
         return qkv;
-    iso_tensor *runs = iso_input(l->g, ISO_I32, axis_for(l, count), l->pass->examples * count,
-                                 sizeof(iso_run) / sizeof(int32_t));
-    return iso_attention(l->g, qkv, x->heads, port(l, ISO_PORT_RUNS, runs, NULL, tokens), NULL, NULL);
+    iso_tensor *runs =
+        iso_input(l->g, ISO_I32, axis_for(l, count), examples * count, sizeof(iso_run) / sizeof(int32_t));
+    return iso_attention(l->g, iso_head_pack_of_parts(l->g, qkv, parts, x->heads), x->heads,
+                         port(l, ISO_PORT_RUNS, runs, NULL, tokens), NULL, NULL);
+}
+
+static iso_tensor *lower_stage(lowering *l, iso_var *x)
+{
+    if (x->kind == ISO_VAR_CELLS)
+        return iso_cells(l->g, by_tokens(l, x->in[0]), iso_last_size(x->in[0]), false);
+    const int keys = x->heads.keys;
+    if (x->kind == ISO_VAR_SCORES) {
+        iso_tensor *queries = by_tokens(l, x->in[0]), *key_cells = by_tokens(l, x->in[1]);
+        return iso_scores(l->g, queries, key_cells, x->heads, x->scale, new_tensor(l, ISO_F32, x, keys));
+    }
+    iso_tensor *scores = folded(l, x->in[0], keys), *dots = folded(l, x->in[2], keys);
+    iso_tensor *factors = by_tokens(l, x->in[3]), *values = by_tokens(l, x->in[1]);
+    return iso_softmax_mix(l->g, scores, dots, factors, values, x->heads,
+                           new_tensor(l, ISO_F32, x, x->size / x->heads.queries));
 }
 
 /* The layers that read rows of their first operand's last dimension. */
@@ -193,6 +226,10 @@ static iso_tensor *make(lowering *l, iso_var *x, int wish)
         return lower_embedding(l, x);
     case ISO_VAR_ATTENTION:
         return lower_attention(l, x);
+    case ISO_VAR_CELLS:
+    case ISO_VAR_SCORES:
+    case ISO_VAR_MIX:
+        return lower_stage(l, x);
     default:
         return lower_rows(l, x);
     }

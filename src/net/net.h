@@ -25,6 +25,9 @@ typedef enum {
     ISO_VAR_EMBEDDING,
     ISO_VAR_CROSS_ENTROPY,
     ISO_VAR_ATTENTION,
+    ISO_VAR_CELLS,
+    ISO_VAR_SCORES,
+    ISO_VAR_MIX, /* of scores, values, dots and perhaps factors; it includes the partial softmax */
 } iso_var_kind;
 
 typedef struct {
@@ -55,6 +58,10 @@ struct iso_var {
     float epsilon;
     iso_heads heads;
     iso_convolution convolution;
+    float scale; /* of scores; 0 for dots */
+    /* The same scores as a partial softmax reads them, if they have kept that form. */
+    iso_var *dots, *factors;
+    iso_var *partial_softmax_of;
 
     /* The same image as [batch, height, width, channels], which windows read and write. Layers go through
      * this, so the image itself is seldom computed. */
@@ -142,6 +149,9 @@ iso_var *iso_net_permute(iso_net *net, iso_var *x, const int order[ISO_MAX_RANK]
 /* Repeats `x` to fill `dims`, to which it broadcasts. */
 iso_var *iso_net_expand(iso_net *net, iso_var *x, iso_dims dims);
 iso_var *iso_net_channels_first(iso_net *net, iso_var *channels_last);
+
+/* `scores` of the kind ISO_VAR_SCORES, under another scale. */
+iso_var *iso_net_scale_scores(iso_net *net, const iso_var *scores, float scale);
 
 void iso_net_forget_passes(iso_net *net);
 

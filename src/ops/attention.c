@@ -1,4 +1,4 @@
-/* Causal attention. Each run of 64 keys gives a softmax and a mix that depend on no other run; the runs
+/* Attention. Each run of 64 keys gives a softmax and a mix that depend on no other run; the runs
  * then join in order. So any device may compute runs side by side, and a query gets the same bits in
  * training, prefill and decoding. */
 #include "ops/attention.h"
@@ -91,17 +91,17 @@ static void attend(const iso_call *call, const iso_run *run, int head, workspace
         w->softmax[i] = (iso_softmax){-INFINITY, 0};
         memset(w->o[i], 0, size * sizeof(float));
     }
-    for (int at = 0; run->length && at <= run->position; at += ISO_RUN) {
+    for (int at = 0; at < iso_keys_seen(h, run); at += ISO_RUN) {
         read_keys(call, run, head / (h->heads / h->kv_heads), at, w);
         for (int i = 0; i < run->count; i++) {
             const int first = ISO_MAX(0, iso_first_key(h, run->position + i) - at);
-            const int end = ISO_MIN(ISO_RUN, run->position + i + 1 - at);
+            const int end = ISO_MIN(ISO_RUN, iso_key_end(h, run->length, run->position + i) - at);
             if (first < end)
                 join_run(call, w, i, first, end);
         }
     }
     for (int i = 0; i < run->count; i++) {
-        const iso_softmax s = run->length ? w->softmax[i] : (iso_softmax){0, 1};
+        const iso_softmax s = iso_attends(h, run, i) ? w->softmax[i] : (iso_softmax){0, 1};
         iso_row(&call->out[1], run->row + i)[head] = s.top + iso_log2(s.sum);
         /* Adding zero gives every zero one sign, so a kernel may also join runs that are wholly masked. */
         for (int d = 0; d < size; d++)

@@ -2,6 +2,8 @@
 #ifndef ISO_OPS_ATTENTION_H
 #define ISO_OPS_ATTENTION_H
 
+#include "ops/attention_runs.h"
+#include "ops/attention_stages.h"
 #include "ops/rules.h"
 
 /* One head of up to 64 tokens, as stored numbers and their scales. Missing tokens are zeros. */
@@ -18,11 +20,6 @@ void iso_run_dots(const iso_head_run *run, const float *x, int size, float dots[
  * order. Returns the scale of `part`. */
 float iso_mix(const float weights[ISO_RUN], const float values[][ISO_MAX_HEAD], int size, bool exact,
               float *part);
-
-static inline float iso_softmax_term(float x, bool exact)
-{
-    return exact ? iso_exp2_coarse(x) : iso_exp2(x);
-}
 
 void iso_attention_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy);
 

@@ -64,7 +64,8 @@ static void compute_weights(workspace *w, const iso_run *queries, const iso_run 
         for (int j = 0; j < ISO_RUN; j++) {
             const int query = queries->position + i, key = keys->position + j;
             w->ds[i][j] = w->ds_by_key[j][i] = w->p_by_key[j][i] = 0;
-            if (i >= queries->count || key > query || key < iso_first_key(&attrs->heads, query))
+            if (i >= queries->count || key >= iso_key_end(&attrs->heads, queries->length, query) ||
+                key < iso_first_key(&attrs->heads, query))
                 continue;
             const float log_sum = iso_row(&w->call->in[3], queries->row + i)[head];
             const float p =
@@ -85,8 +86,8 @@ static void join_mix(const workspace *w, const float *weights, const float value
         sum[d] = fmaf(part[d], channel_scales ? scale * channel_scales[d] : scale, sum[d]);
 }
 
-/* All that one run of keys gives to one head. Runs from `keys` to `end` are the rest of its document. */
-static void add_key_run(workspace *w, const iso_run *keys, const iso_run *end, int head)
+/* All that one run of keys gives to one head. */
+static void add_key_run(workspace *w, const iso_run *keys, int head)
 {
     const iso_heads *h = &w->call->attrs.heads;
     const iso_view *out = &w->call->out[0];
@@ -97,7 +98,10 @@ static void add_key_run(workspace *w, const iso_run *keys, const iso_run *end, i
     pack_channels(w, &w->keys, &w->key_channels);
     memset(w->dk, 0, sizeof w->dk);
     memset(w->dv, 0, sizeof w->dv);
-    for (const iso_run *queries = keys; queries < end; queries++) {
+    const iso_run *first = keys - keys->position / ISO_RUN;
+    for (const iso_run *queries = first; queries < first + ISO_CEIL_DIV(keys->length, ISO_RUN); queries++) {
+        if (keys->position >= iso_keys_seen(h, queries))
+            continue;
         read_queries(w, queries, head);
         compute_weights(w, queries, keys, head);
         for (int i = 0; i < queries->count; i++)
@@ -126,7 +130,7 @@ static iso_status attention_grad(const iso_call *call)
     memset(out->data, 0, (size_t)iso_live(out) * out->cols * sizeof(float));
     for (const iso_run *keys = runs; keys < runs + iso_live(&call->in[1]); keys++)
         for (int head = 0; keys->length && head < h->heads; head++)
-            add_key_run(w, keys, keys + ISO_CEIL_DIV(keys->length - keys->position, ISO_RUN), head);
+            add_key_run(w, keys, head);
     /* The score scale comes last, with a zero added as in the forward pass. */
     for (int row = 0; row < iso_live(out); row++)
         for (int col = 0; col < (h->heads + h->kv_heads) * h->head_size; col++)

@@ -1,4 +1,5 @@
 /* What happens to each head between the projection and attention: rotation and packing. */
+#include "ops/attention_operands.h"
 #include "ops/rules.h"
 
 bool iso_check_heads(iso_graph *g, const char *op, const iso_tensor *qkv, iso_heads h)
@@ -59,7 +60,9 @@ static iso_status pack_heads(const iso_call *call)
     const int size = h->head_size, first_value = (h->heads + h->kv_heads) * size;
     for (int row = 0; row < iso_live(pack); row++)
         for (int col = 0; col < pack->cols; col += size) {
-            const float *x = iso_row(&call->in[0], row) + col;
+            int own_col = col;
+            const iso_view *source = iso_head_source(call, &own_col);
+            const float *x = iso_row(source, row) + own_col;
             const float squares = iso_row_dot(x, x, size, ISO_ROW_FLOOR);
             const float scale =
                 col < first_value ? iso_norm_scale(squares) : iso_value_scale(squares, iso_peak(x, size));
@@ -74,10 +77,20 @@ static const iso_op pack_heads_op = {ISO_OP_PACK_HEADS, false, pack_heads};
 
 iso_tensor *iso_head_pack(iso_graph *g, iso_tensor *qkv, iso_heads heads)
 {
-    if (g->math == ISO_MATH_F32)
+    if (g->math == ISO_MATH_F32 || qkv->type == ISO_HEAD_PACK)
         return qkv;
     iso_tensor *pack = iso_tensor_along(g, ISO_HEAD_PACK, qkv, qkv->cols);
     pack->head_size = heads.head_size;
     pack->origin = qkv;
     return iso_append(g, (iso_node){&pack_heads_op, {.heads = heads}, .in = {qkv}, .out = {pack}});
+}
+
+iso_tensor *iso_head_pack_of_parts(iso_graph *g, iso_tensor *qkv, iso_tensor *const parts[3], iso_heads heads)
+{
+    iso_tensor *pack = iso_head_pack(g, qkv, heads);
+    if (pack != qkv && !g->status && parts[0]->rows == parts[1]->rows) {
+        iso_tensor **in = pack->producer->in;
+        in[0] = parts[0], in[3] = parts[1], in[4] = parts[2];
+    }
+    return pack;
 }

@@ -46,9 +46,25 @@ iso_tensor *iso_rope(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor 
                      iso_tensor *table);
 /* The RMS norm of each query and key head. `weight` is one row: the query heads' and then the key heads'. */
 iso_tensor *iso_head_norm(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *weight, float epsilon);
-/* Causal attention. With a `cache` and its `pages`, keys and values are stored there and read from there. */
+/* With a `cache` and its `pages`, keys and values are stored there and read from there. */
 iso_tensor *iso_attention(iso_graph *g, iso_tensor *qkv, iso_heads heads, iso_tensor *runs, iso_tensor *pages,
                           iso_tensor *cache);
+/* Fills the columns of `qkv` from `col` on with `x`, and with zeros where an example has fewer tokens in `x`.
+ */
+void iso_place_columns(iso_graph *g, iso_tensor *x, int examples, iso_tensor *qkv, int col);
+/* What iso_attention takes in place of a `qkv` so filled. It spares the copies where it can. */
+iso_tensor *iso_head_pack_of_parts(iso_graph *g, iso_tensor *qkv, iso_tensor *const parts[3],
+                                   iso_heads heads);
+
+/* Attention, layer by layer, in the terms of attention_stages.h. The last two fill `y`. */
+iso_tensor *iso_cells(iso_graph *g, iso_tensor *x, int size, bool of_values);
+/* Of two tensors of cells. A `scale` of 0 gives the dots, which take no gradient. */
+iso_tensor *iso_scores(iso_graph *g, iso_tensor *queries, iso_tensor *keys, iso_heads heads, float scale,
+                       iso_tensor *y);
+/* Reads `dots` and `factors`, which may be NULL, and sends its gradient to the `scores` that they stand for.
+ */
+iso_tensor *iso_softmax_mix(iso_graph *g, iso_tensor *scores, iso_tensor *dots, iso_tensor *factors,
+                            iso_tensor *values, iso_heads heads, iso_tensor *y);
 
 /* log softmax(logits)[id] for each row; 0 where the id is -1.
  * With `weights`, -sum(weight * log-prob) joins the loss that iso_backward differentiates. */

@@ -104,6 +104,12 @@ static iso_tensor *windowed_attention(trial *t, int in, int out)
     return attend(t, in, (iso_heads){2, 2, out, 130});
 }
 
+/* The longest document has more tokens than queries or keys. */
+static iso_tensor *unmasked_attention(trial *t, int in, int out)
+{
+    return attend(t, in, (iso_heads){4, 2, out, .queries = out == 64 ? 140 : 60, .keys = 129});
+}
+
 static iso_tensor *bare_norm(trial *t, int in, int out)
 {
     (void)out;
@@ -306,6 +312,8 @@ static const test_case cases[] = {
     {"attention/heads_128", run_graph, attention, 280, 270, 16, 128},
     {"attention/heads_256", run_graph, attention, 210, 140, 16, 256},
     {"attention/window", run_graph, windowed_attention, 420, 400, 16, 64},
+    {"attention/unmasked_64", run_graph, unmasked_attention, 384, 345, 16, 64},
+    {"attention/unmasked_128", run_graph, unmasked_attention, 280, 270, 16, 128},
     {"attention/non_finite", run_graph, attention, 280, 270, 16, 64, true},
     {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
     {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},

@@ -37,6 +37,15 @@ def attention(*operands, causal=False):
     return F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
 
+def attention_stages(queries, keys, values, bias):
+    keys, values = (x.repeat_interleave(2, 2).transpose(1, 2) for x in (keys, values))
+    scores = queries.transpose(1, 2) @ keys.mT * 0.3
+    masked = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(2), -torch.inf)
+    weights = masked.softmax(-1)
+    mean = (weights * scores).sum(-1, keepdim=True)
+    return ((weights + (masked + bias).softmax(-1)) @ values + mean).transpose(1, 2)
+
+
 def on_labels(loss):
     return lambda x, labels: loss(x.transpose(1, 2), labels, reduction="none")
 
@@ -67,6 +76,7 @@ LAYERS = {
     "rope": rope,
     "causal_attention": functools.partial(attention, causal=True),
     "attention": attention,
+    "attention_stages": attention_stages,
     "matmul": torch.matmul,
     "mse": functools.partial(F.mse_loss, reduction="none"),
     "cross_entropy": on_labels(F.cross_entropy),

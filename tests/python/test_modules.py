@@ -124,6 +124,25 @@ def test_attention_and_ignored_labels_agree_with_pytorch():
     assert_close(ours.weight.grad, theirs.weight.grad)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_has_the_same_bits_in_both_forms(causal):
+    x = np.random.RandomState(1).randn(2, 70, 48).astype(np.float32)
+    outcomes = []
+    for layered in (False, True):
+        model = nn.SelfAttention(48, 4, 2, causal=causal, rope_theta=1e4, layered=layered).to("cpu", seed=1)
+        F.mse_loss(model(x), x).backward()
+        outcomes.append([model(x).numpy().tobytes(), *(p.grad.tobytes() for p in model.parameters())])
+    assert outcomes[0] == outcomes[1]
+    heads = model(x).view(2, 70, 4, 12)
+    scores = F.scores(heads, heads) * 12**-0.5
+    by_hand = F.mix(F.partial_softmax(F.fill_triangle(scores, -np.inf) if causal else scores), heads)
+    assert by_hand.numpy().tobytes() == F.attention(heads, heads, heads, causal=causal).numpy().tobytes()
+    with pytest.raises(InvalidError, match="mix: the weights must come straight from partial_softmax"):
+        F.mix(F.softmax(scores, -1), heads)
+    with pytest.raises(InvalidError, match=r"values must be \[batch, 70, a divisor of 4"):
+        F.mix(F.partial_softmax(scores), heads.narrow(1, 0, 69))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [("SGD", {"momentum": 0.9, "weight_decay": 0.1}), ("Adam", {"betas": (0.8, 0.9)}), ("AdamW", {})],

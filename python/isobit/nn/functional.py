@@ -123,17 +123,44 @@ def rope(x: Tensor, theta: float = 10000.0) -> Tensor:
     return apply("rope", lift(x), theta)
 
 
+def attention(
+    queries: Operand, keys: Operand, values: Operand, *, causal: bool = False, layered: bool = False
+) -> Tensor:
+    """On [batch, tokens, heads, head size]. Keys and values may have fewer heads.
+
+    `layered` runs it as scores, a scale, fill_triangle, partial_softmax and mix, which changes no bit.
+    """
+    operands = lift(queries), lift(keys), lift(values)
+    if layered:
+        return apply("layered_attention", *operands, bool(causal))
+    return apply("causal_attention" if causal else "attention", *operands)
+
+
 def causal_attention(queries: Operand, keys: Operand, values: Operand) -> Tensor:
-    """On [batch, tokens, heads, head size]. Keys and values may have fewer heads."""
-    return apply("causal_attention", lift(queries), lift(keys), lift(values))
+    return attention(queries, keys, values, causal=True)
 
 
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool = False
+    query: Tensor, key: Tensor, value: Tensor, *, is_causal: bool = False, layered: bool = False
 ) -> Tensor:
     """The same on PyTorch's [batch, heads, tokens, head size]."""
     operands = (x.transpose(1, 2) for x in (query, key, value))
-    return apply("causal_attention" if is_causal else "attention", *operands).transpose(1, 2)
+    return attention(*operands, causal=is_causal, layered=layered).transpose(1, 2)
+
+
+def scores(queries: Operand, keys: Operand) -> Tensor:
+    """From [batch, tokens, heads, head size] to their products, [batch, heads, queries, keys]."""
+    return apply("scores", lift(queries), lift(keys))
+
+
+def partial_softmax(x: Operand) -> Tensor:
+    """The softmax of each row of scores, which `mix` takes in parts of 64 keys."""
+    return apply("partial_softmax", lift(x))
+
+
+def mix(weights: Tensor, values: Operand) -> Tensor:
+    """Each query's sum of the values, weighted by the result of partial_softmax."""
+    return apply("mix", weights, lift(values))
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:

@@ -127,8 +127,8 @@ class GroupNorm(Module):
         return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class CausalSelfAttention(Module):
-    """Llama's attention on [batch, tokens, width], with projections. `rope_theta=None` leaves RoPE out."""
+class SelfAttention(Module):
+    """Attention on [batch, tokens, width], with projections. `layered` chooses the form, and changes no bit."""
 
     def __init__(
         self,
@@ -136,12 +136,15 @@ class CausalSelfAttention(Module):
         heads: int,
         kv_heads: int | None = None,
         *,
-        rope_theta: float | None = 10000.0,
+        causal: bool = False,
+        rope_theta: float | None = None,
         bias: bool = False,
+        layered: bool = False,
     ):
         if heads < 1 or width % heads:
             raise InvalidError(f"attention: a width of {width} cannot be split into {heads} heads")
         self.head_size, self.rope_theta = width // heads, rope_theta
+        self.causal, self.layered = causal, layered
         kv_width = (kv_heads or heads) * self.head_size
         self.q_proj = Linear(width, width, bias)
         self.k_proj = Linear(width, kv_width, bias)
@@ -153,7 +156,26 @@ class CausalSelfAttention(Module):
         queries, keys, values = (layer(x).view(split) for layer in (self.q_proj, self.k_proj, self.v_proj))
         if self.rope_theta is not None:
             queries, keys = F.rope(queries, self.rope_theta), F.rope(keys, self.rope_theta)
-        return self.o_proj.forward(F.causal_attention(queries, keys, values).flatten(2))
+        mixed = F.attention(queries, keys, values, causal=self.causal, layered=self.layered)
+        return self.o_proj.forward(mixed.flatten(2))
+
+
+class CausalSelfAttention(SelfAttention):
+    """Llama's attention. `rope_theta=None` leaves RoPE out."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int | None = None,
+        *,
+        rope_theta: float | None = 10000.0,
+        bias: bool = False,
+        layered: bool = False,
+    ):
+        super().__init__(
+            width, heads, kv_heads, causal=True, rope_theta=rope_theta, bias=bias, layered=layered
+        )
 
 
 @dataclass(eq=False)

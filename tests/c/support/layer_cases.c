@@ -210,6 +210,21 @@ static iso_var *attention(layer_trial *t)
     return iso_nn_attention(t->net, queries, keys, FLOATS(B, others, 2, head_size));
 }
 
+/* With a bias between the stages, and with scores and weights that other layers read. */
+static iso_var *attention_stages(layer_trial *t)
+{
+    const int tokens = size(t, 1), others = size(t, 2), head_size = 2 * few(t, 1);
+    iso_var *queries = FLOATS(B, tokens, 4, head_size), *keys = FLOATS(B, others, 2, head_size);
+    iso_var *values = FLOATS(B, others, 2, 6), *bias = FLOATS(4, tokens, others);
+    iso_var *scores = iso_nn_affine(t->net, iso_nn_scores(t->net, queries, keys), 0.3f, 0);
+    iso_var *masked = iso_nn_fill_triangle(t->net, scores, 1, -INFINITY);
+    iso_var *weights = iso_nn_partial_softmax(t->net, masked);
+    iso_var *biased = iso_nn_partial_softmax(t->net, iso_nn_add(t->net, masked, bias));
+    iso_var *y = iso_nn_add(t->net, iso_nn_mix(t->net, weights, values), iso_nn_mix(t->net, biased, values));
+    iso_var *mean = iso_nn_sum(t->net, iso_nn_multiply(t->net, weights, scores), -1);
+    return iso_nn_add(t->net, y, iso_nn_transpose(t->net, mean, 1, 2));
+}
+
 static iso_var *matmul(layer_trial *t)
 {
     const int down = size(t, 1), depth = size(t, 1);
@@ -256,6 +271,7 @@ const layer_case layer_cases[] = {
     {"rope", rope},
     {"causal_attention", causal_attention},
     {"attention", attention},
+    {"attention_stages", attention_stages},
     {"matmul", matmul},
     {"mse", mse},
     {"cross_entropy", cross_entropy},

@@ -62,8 +62,8 @@ static void read_queries(const iso_call *call, const iso_run *run, int first_hea
                                                 : i + 1 < run->count ? i + 1
                                                                      : 0) {
         w->scales[n] = n < w->lanes ? w->scales[n] * (call->attrs.scalar * ISO_LOG2_E) : 1;
-        w->last[n] = run->position + i;
-        w->first[n] = iso_first_key(&call->attrs.heads, w->last[n]);
+        w->last[n] = iso_key_end(&call->attrs.heads, run->length, run->position + i) - 1;
+        w->first[n] = iso_first_key(&call->attrs.heads, run->position + i);
         w->top[n] = -INFINITY, w->sum[n] = 0;
     }
     memset(w->o, 0, sizeof(float) * padded * shape.channels);
@@ -118,6 +118,8 @@ static void join_band(const workspace *w, int band, int position)
         latest_first = ISO_MAX(latest_first, w->first[n]);
     }
     const int count = ISO_MIN(ISO_RUN, ISO_ROUND_UP(highest + 1 - position, ISO_LANES));
+    if (count <= 0)
+        return;
     const bool masks = lowest < position + count - 1 || latest_first > position;
     iso_multiply_words(kind_of(shape), (broadcast){w->keys, shape.width, 1}, count,
                        w->queries + band * shape.width, BAND, lanes, shape.words, w->weights, BAND);
@@ -152,7 +154,7 @@ static void read_keys(const iso_call *call, const iso_run *run, int kv_head, int
     const int count = ISO_MIN(ISO_RUN, run->length - position);
     iso_read_head_run(from, w->shape, head, row, count, w->keys, w->key_scales);
     iso_read_head_run(from, w->shape, head + h->kv_heads, row, count, w->values, w->value_scales);
-    for (int part = 0; w->shape.exact && position + ISO_RUN <= run->position && part < 2; part++) {
+    for (int part = 0; w->shape.exact && position + ISO_RUN < iso_keys_seen(h, run) && part < 2; part++) {
         const iso_slabs slabs = iso_slabs_of(from);
         const int slab = head + part * h->kv_heads, next = key_row(call, run, position + ISO_RUN);
         fetch_lines(iso_slab_row(&slabs, slab, next), ISO_RUN * slabs.width, false);
@@ -167,7 +169,8 @@ static void write_results(const iso_call *call, const iso_run *run, int first_he
     for (int n = 0, i = 0, head = first_head; n < w->lanes; n++) {
         if (n % BAND == 0)
             iso_transpose(w->o + n * shape.channels, BAND, shape.size, BAND, w->part, shape.channels);
-        const iso_softmax s = run->length ? (iso_softmax){w->top[n], w->sum[n]} : (iso_softmax){0, 1};
+        const iso_softmax s = iso_attends(&call->attrs.heads, run, i) ? (iso_softmax){w->top[n], w->sum[n]}
+                                                                      : (iso_softmax){0, 1};
         iso_row(&call->out[1], run->row + i)[head] = s.top + iso_log2(s.sum);
         float *o = iso_row(&call->out[0], run->row + i) + head * shape.size;
         for (int d = 0; d < shape.size; d += ISO_LANES)
@@ -194,7 +197,7 @@ static void attend(const void *context, int task, const iso_worker *worker)
     for (int i = 0; i < run->count; i++)
         fetch_lines(iso_row(&call->out[0], run->row + i) + kv_head * group * h->head_size,
                     group * h->head_size, true);
-    for (int at = w.first[0] / ISO_RUN * ISO_RUN; run->length && at <= run->position; at += ISO_RUN) {
+    for (int at = w.first[0] / ISO_RUN * ISO_RUN; at < iso_keys_seen(h, run); at += ISO_RUN) {
         read_keys(call, run, kv_head, at, &w);
         for (int band = 0; band < w.lanes; band += BAND)
             join_band(&w, band, at);

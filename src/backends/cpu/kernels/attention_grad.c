@@ -147,8 +147,11 @@ V_INLINE void weigh(bool exact, bool masks, const workspace *w, const iso_heads 
     for (int lane = 0; lane < ISO_RUN; lane += ISO_LANES) {
         const vec scale = v_load(w->scales + lane), log_sum = v_load(w->log_sums + lane);
         const vec d_out_scale = v_load(w->d_out_scales + lane), delta = v_load(w->deltas + lane);
-        const vec last =
-            v_if_first(queries->count - lane, v_count_from(queries->position + lane), v_set_int(~0u));
+        const int count = h->keys ? ISO_MIN(queries->count, h->queries - queries->position) : queries->count;
+        const vec last = v_if_first(count - lane,
+                                    h->keys ? v_set_int(iso_keys_seen(h, queries) - 1)
+                                            : v_count_from(queries->position + lane),
+                                    v_set_int(~0u));
         const vec first = h->window ? v_sub_int(last, v_set_int(h->window - 1)) : v_zero();
         vec peak = v_zero();
         float *p = w->p + lane, *ds = w->ds + lane;
@@ -230,7 +233,8 @@ static void join_runs(const iso_call *call, const iso_run *queries, const iso_ru
                       w->values, w->value_scales);
     /* On the diagonal, the first half of the queries sees none of the second half of the keys. */
     for (int lane = 0; lane < queries->count; lane += ISO_RUN / 2) {
-        const int count = keys == queries ? ISO_MIN(keys->count, lane + ISO_RUN / 2) : ISO_RUN;
+        const int count =
+            keys == queries && !h->keys ? ISO_MIN(keys->count, lane + ISO_RUN / 2) : keys->count;
         iso_multiply_words(kind_of(shape), (broadcast){w->keys, shape.width, 1}, count, w->queries + lane,
                            ISO_RUN, ISO_RUN / 2, shape.words, w->p + lane, ISO_RUN);
         iso_multiply_words(kind_of(shape), (broadcast){w->values, shape.width, 1}, count, w->d_out + lane,
@@ -239,8 +243,8 @@ static void join_runs(const iso_call *call, const iso_run *queries, const iso_ru
     vec scales[ISO_RUN / ISO_LANES];
     if (!shape.exact)
         weigh(false, true, w, h, queries, keys->position, scales);
-    else if (keys == queries || queries->count < ISO_RUN ||
-             iso_first_key(h, queries->position + ISO_RUN - 1) > keys->position)
+    else if (iso_keys_shared(h, queries->length, queries->position, ISO_RUN) < keys->position + ISO_RUN ||
+             queries->count < ISO_RUN || iso_first_key(h, queries->position + ISO_RUN - 1) > keys->position)
         weigh(true, true, w, h, queries, keys->position, scales);
     else
         weigh(true, false, w, h, queries, keys->position, scales);
@@ -279,16 +283,15 @@ static void take_document(const void *context, int task, const iso_worker *worke
     if (!first->length || first->position)
         return;
     const workspace w = workspace_of(call, worker);
+    memset(head_sums_at(call, &w, head, first->row), 0, sizeof(float) * 2 * w.shape.channels * first->length);
     for (const iso_run *queries = first; queries < first + ISO_CEIL_DIV(first->length, ISO_RUN); queries++) {
-        memset(head_sums_at(call, &w, head, queries->row), 0,
-               sizeof(float) * 2 * w.shape.channels * queries->count);
         read_queries(call, queries, head, &w, worker->scratch);
         for (int row = queries->row; row < queries->row + queries->count; row++) {
             fetch_lines(iso_row(&call->out[0], row) + head * w.shape.size, w.shape.size, true);
             fetch_lines(iso_row(&call->in[4], row + ISO_RUN) + head * w.shape.size, w.shape.size, false);
         }
-        for (const iso_run *keys = first + iso_first_key(h, queries->position) / ISO_RUN; keys <= queries;
-             keys++)
+        for (const iso_run *keys = first + iso_first_key(h, queries->position) / ISO_RUN;
+             keys < first + ISO_CEIL_DIV(iso_keys_seen(h, queries), ISO_RUN); keys++)
             join_runs(call, queries, keys, head, &w);
         iso_transpose(w.dq, ISO_RUN, w.shape.size, queries->count, w.part, w.shape.channels);
         for (int i = 0; i < queries->count; i++)

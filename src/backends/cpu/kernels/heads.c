@@ -1,6 +1,8 @@
 /* RoPE, packing heads, the cache, and reading heads back. */
 #include "heads.h"
 
+#include "ops/attention_operands.h"
+
 /* An area of qkv, after RoPE if the call has a table. */
 static void turn_area(const iso_call *call, area at, float *y, int step)
 {
@@ -9,11 +11,13 @@ static void turn_area(const iso_call *call, area at, float *y, int step)
     const int turned = call->in[2].type ? (h->heads + h->kv_heads) * h->head_size : 0;
     const int32_t *positions = call->in[1].data;
     const float *table = call->in[2].data;
-    const size_t x_step = call->in[0].cols;
+    int own_col = at.col;
+    const iso_view *source = iso_head_source(call, &own_col);
+    const size_t x_step = source->cols;
     for (int col = at.col, count; col < end; col += count) {
         const int i = col % half, partner = col / half % 2 ? -half : half;
         const vec sign = v_set((partner < 0) == call->attrs.inverse ? -0.0f : 0);
-        const float *x = iso_row(&call->in[0], at.row) + col;
+        const float *x = iso_row(source, at.row) + own_col + col - at.col;
         float *to = y + col - at.col;
         count = ISO_MIN(ISO_LANES, ISO_MIN(half - i, end - col));
         for (int row = at.row; row < at.row + at.rows; row++, x += x_step, to += step) {
@@ -90,8 +94,9 @@ static void pack_band(const iso_call *call, int first, int end, const iso_worker
     for (int row = first; row < end; row += ISO_LANES)
         for (int head = 0; head < pack.slabs; head++) {
             const int count = ISO_MIN(ISO_LANES, end - row);
-            fetch_lines(iso_row(&call->in[0], row + count) + head * ISO_LANES * h->head_size,
-                        ISO_LANES * h->head_size, false);
+            int col = head * h->head_size;
+            const iso_view *source = iso_head_source(call, &col);
+            fetch_lines(iso_row(source, row + count) + col * ISO_LANES, ISO_LANES * h->head_size, false);
             fetch_lines(iso_slab_row(&pack, head, row + count), ISO_LANES * pack.width, true);
             turn_area(call, (area){row, head * h->head_size, count, h->head_size}, x, channels);
             iso_pack_head_rows(x, count, channels, head >= h->heads + h->kv_heads,

@@ -2,6 +2,7 @@
 #ifndef ISO_CPU_HEADS_H
 #define ISO_CPU_HEADS_H
 
+#include "ops/attention_runs.h"
 #include "shared.h"
 
 /* A head as rows of words: `words` of them count, in a row of `width`. As floats, a row has `channels`. */

@@ -17,6 +17,7 @@
 #define iso_attention_grad ISA(iso_attention_grad)
 #define iso_attention_grad_scratch ISA(iso_attention_grad_scratch)
 #define iso_attention_scratch ISA(iso_attention_scratch)
+#define iso_attention_stage ISA(iso_attention_stage)
 #define iso_cache_store ISA(iso_cache_store)
 #define iso_clear_around ISA(iso_clear_around)
 #define iso_column_sums ISA(iso_column_sums)

@@ -16,6 +16,7 @@ kernel iso_rms_norm, iso_rms_norm_grad, iso_rope, iso_pack_heads, iso_cache_stor
 kernel iso_attention, iso_attention_grad, iso_log_prob, iso_log_prob_grad;
 kernel iso_shape_rows, iso_penalize_rows, iso_list_alternatives;
 kernel iso_evaluate_areas, iso_remap_examples, iso_reduce, iso_multiply_stacks;
+kernel iso_attention_stage;
 kernel iso_gather_grad, iso_sum_shards, iso_squares, iso_update;
 scratch_rule iso_pack_weight_scratch;
 kernel iso_convolve_bands, iso_convolve_dw;

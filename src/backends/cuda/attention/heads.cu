@@ -4,6 +4,7 @@
 #include "backends/cuda/cache_layout.cuh"
 #include "backends/cuda/kernel.cuh"
 #include "backends/cuda/tail.cuh"
+#include "ops/attention_operands.h"
 
 namespace iso
 {
@@ -80,7 +81,9 @@ __global__ void __launch_bounds__(THREADS) pack_heads(const __grid_constant__ is
 #pragma unroll
     for (int n = 0; n < SPANS && n * ISO_BLOCK < size; n++) {
         const int first = head * size + n * ISO_BLOCK, count = min(size - n * ISO_BLOCK, ISO_BLOCK);
-        const float *from = iso_row(&call.in[0], row) + first;
+        int own_col = first;
+        const iso_view *source = iso_head_source(&call, &own_col);
+        const float *from = iso_row(source, row) + own_col;
         x[n].load((const float *)__builtin_assume_aligned(from, sizeof(float) * RUN), count);
         if (call.kind == ISO_OP_ROPE_PACK_HEADS)
             rotate<SIZE>(x[n], call, row, first, count);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/attention/fragment.cuh"
+#include "ops/attention_runs.h"
 
 namespace iso::attention
 {
@@ -19,15 +20,20 @@ struct steps {
 
 ISO_DEVICE steps keys_seen_by(const iso_heads &h, const iso_run &queries)
 {
-    if (!queries.length)
-        return {0, 0};
-    return {iso_first_key(&h, queries.position) / ISO_RUN,
-            (queries.position + queries.count - 1) / ISO_RUN + 1};
+    const int end = iso_keys_seen(&h, &queries);
+    return {end ? iso_first_key(&h, queries.position) / ISO_RUN : 0, ISO_CEIL_DIV(end, ISO_RUN)};
 }
 
-/* One past the last query that sees the key at `position`. */
+/* The first query that sees the key at `position`, and one past the last. */
+ISO_DEVICE int first_query(const iso_heads &h, int position)
+{
+    return h.keys ? 0 : position;
+}
+
 ISO_DEVICE int query_end(const iso_heads &h, int length, int position)
 {
+    if (h.keys)
+        return position < min(h.keys, length) ? min(h.queries, length) : 0;
     return h.window && h.window < length - position ? position + h.window : length;
 }
 
@@ -35,8 +41,8 @@ ISO_DEVICE steps queries_seeing(const iso_heads &h, const iso_run &keys)
 {
     if (!keys.length)
         return {0, 0};
-    return {keys.position / ISO_RUN,
-            (query_end(h, keys.length, keys.position + keys.count - 1) - 1) / ISO_RUN + 1};
+    const int end = query_end(h, keys.length, h.keys ? keys.position : keys.position + keys.count - 1);
+    return {first_query(h, keys.position) / ISO_RUN, ISO_CEIL_DIV(end, ISO_RUN)};
 }
 
 /* The tokens of one step in the document of `run`. */
@@ -74,7 +80,8 @@ struct mask {
         const int upper = late(queries.position) + held_row(0), lower = upper + 8;
         const int origin = step * ISO_RUN + held_column(0);
         return {{iso_first_key(&h, upper) - origin, iso_first_key(&h, lower) - origin},
-                {upper + 1 - origin, lower + 1 - origin}};
+                {iso_key_end(&h, queries.length, upper) - origin,
+                 iso_key_end(&h, queries.length, lower) - origin}};
     }
 
     /* Rows are keys, and columns are the queries of `step`. */
@@ -82,7 +89,7 @@ struct mask {
     {
         const int upper = late(keys.position) + held_row(0), lower = upper + 8;
         const int origin = step * ISO_RUN + held_column(0);
-        return {{upper - origin, lower - origin},
+        return {{first_query(h, upper) - origin, first_query(h, lower) - origin},
                 {query_end(h, keys.length, upper) - origin, query_end(h, keys.length, lower) - origin}};
     }
 };
@@ -97,12 +104,16 @@ struct no_mask {
 /* The steps that need no mask. */
 ISO_DEVICE steps keys_seen_whole(const iso_heads &h, const iso_run &queries)
 {
-    return {ISO_CEIL_DIV(iso_first_key(&h, queries.position + ISO_RUN - 1), ISO_RUN),
-            queries.position / ISO_RUN};
+    return {
+        ISO_CEIL_DIV(iso_first_key(&h, queries.position + ISO_RUN - 1), ISO_RUN),
+        (h.keys ? iso_keys_shared(&h, queries.length, queries.position, queries.count) : queries.position) /
+            ISO_RUN};
 }
 
 ISO_DEVICE steps queries_seeing_whole(const iso_heads &h, const iso_run &keys)
 {
+    if (h.keys)
+        return {0, query_end(h, keys.length, keys.position + keys.count - 1) / ISO_RUN};
     return {keys.position / ISO_RUN + 1, query_end(h, keys.length, keys.position) / ISO_RUN};
 }
 
@@ -213,7 +224,8 @@ struct online_softmax {
         float inverse[2];
 #pragma unroll
         for (int side = 0; side < 2; side++) {
-            const iso_softmax s = queries.length ? joined[side] : iso_softmax{0, 1};
+            const iso_softmax s =
+                iso_attends(&call.attrs.heads, &queries, held_row(side)) ? joined[side] : iso_softmax{0, 1};
             inverse[side] = 1 / s.sum;
             if (held_row(side) < queries.count && threadIdx.x % 4 == 0)
                 iso_row(&call.out[1], queries.row + held_row(side))[head] = s.top + iso_log2(s.sum);

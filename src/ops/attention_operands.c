@@ -1,0 +1,24 @@
+#include "ops/attention_operands.h"
+
+#include "ops/rules.h"
+
+static iso_status copy_columns(const iso_call *call)
+{
+    iso_copy_columns(call, 0, iso_live(&call->out[0]));
+    return ISO_OK;
+}
+
+static void copy_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
+{
+    const iso_attrs back = {.offset = node->attrs.offset, .run = node->attrs.units, .units = node->attrs.run};
+    iso_flow(g, node->in[0],
+             iso_append(g, (iso_node){node->op, back, {dy}, {iso_tensor_like(g, node->in[0])}}));
+}
+
+static const iso_op copy_columns_op = {ISO_OP_COPY_COLUMNS, false, copy_columns, copy_gradient};
+
+void iso_place_columns(iso_graph *g, iso_tensor *x, int examples, iso_tensor *qkv, int col)
+{
+    const iso_attrs attrs = {.offset = col, .run = qkv->rows / examples, .units = x->rows / examples};
+    iso_append(g, (iso_node){&copy_columns_op, attrs, {x}, {qkv}});
+}
