@@ -35,7 +35,7 @@ ISO_INLINE float iso_peak(const float *x, int count)
     return peak;
 }
 
-/* sum[i] = fma(a, b[i], sum[i]) */
-void iso_add_scaled(float *restrict sum, float a, const float *restrict b, int count);
+/* sum[i] = fma(a, b[i], sum[i]), where the two do not overlap. */
+void iso_add_scaled(float *sum, float a, const float *b, int count);
 
 #endif
