@@ -7,7 +7,7 @@ PYTHON := "$(VENV)/bin/python"
 C_FOLDERS := include src cli tools tests examples/c
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
-.PHONY: all configure demo test lint format sanitize bench gpu-check wheel test-wheel venv clean
+.PHONY: all configure demo test lint format sanitize bench gpu-check wheel test-wheel test-harness venv clean
 # Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
 .NOTPARALLEL:
 
@@ -69,6 +69,12 @@ wheel:
 test-wheel: PACKAGES += python
 test-wheel: all
 	tests/wheel.sh
+
+# The harness has an environment of its own, because its packages slow down every import of transformers.
+test-harness: all venv
+	python3 -m venv "$(ISOBIT_CACHE)/harness"
+	"$(ISOBIT_CACHE)/harness/bin/pip" install --quiet 'lm_eval[api]==0.4.13' transformers==5.17.0
+	LM_EVAL="$(ISOBIT_CACHE)/harness/bin/lm_eval" $(PYTHON) -m pytest tests/python/test_harness.py
 
 venv:
 	@scripts/venv.sh "$(VENV)"

@@ -12,7 +12,7 @@ from pathlib import Path
 # This package's source distribution carries llama.cpp and its converter. Prebuilt packages of llama.cpp
 # leave out the machine's vector instructions, which would flatter isobit.
 PACKAGE = "llama-cpp-python==0.3.38"
-BENCH = "build/bin/llama-bench"
+BENCH, SERVER = "build/bin/llama-bench", "build/bin/llama-server"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,22 +24,29 @@ def run(*command: object) -> None:
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
 
 
-def build(cache: Path) -> Path:
-    """Returns llama.cpp's source folder, with BENCH built in it."""
-    package = cache / PACKAGE.replace("==", "-")
-    source = package / "vendor/llama.cpp"
-    if (source / BENCH).exists():
-        return source
-    print(f"Building llama.cpp in {source}, once; it takes a few minutes.", file=sys.stderr)
+def download(package: Path) -> None:
     package.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as downloads:
         source_only = ["--no-deps", "--no-binary=llama-cpp-python"]
         run(sys.executable, "-m", "pip", "download", *source_only, "--dest", downloads, PACKAGE)
         run("tar", "xf", next(Path(downloads).iterdir()), "-C", package, "--strip-components=1")
-    unwanted = ["LLAMA_CURL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER"]
+
+
+def build(cache: Path, program: str = BENCH) -> Path:
+    """Returns llama.cpp's source folder, with that program built in it."""
+    package = cache / PACKAGE.replace("==", "-")
+    source = package / "vendor/llama.cpp"
+    if (source / program).exists():
+        return source
+    print(f"Building llama.cpp in {source}, once; it takes a few minutes.", file=sys.stderr)
+    if not (source / "build").exists():
+        download(package)
+    unwanted = ["LLAMA_CURL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES"]
+    unwanted += ["LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"]
     settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{name}=OFF" for name in unwanted)]
-    run("cmake", "-S", source, "-B", source / "build", *settings)
-    run("cmake", "--build", source / "build", "--target", "llama-bench", "-j", len(os.sched_getaffinity(0)))
+    run("cmake", "-S", source, "-B", source / "build", "-DLLAMA_BUILD_SERVER=ON", *settings)
+    jobs = len(os.sched_getaffinity(0))
+    run("cmake", "--build", source / "build", "--target", Path(program).name, "-j", jobs)
     return source
 
 

@@ -10,6 +10,8 @@ cli_command cli_tokenize;
 cli_command cli_data;
 cli_command cli_train;
 cli_command cli_generate;
+cli_command cli_chat;
+cli_command cli_serve;
 cli_command cli_score;
 cli_command cli_merge;
 cli_command cli_verify;

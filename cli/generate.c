@@ -1,149 +1,111 @@
 /* isobit generate: continues a prompt. */
+#include <limits.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "commands.h"
 #include "data_options.h"
+#include "generation.h"
 #include "output.h"
 #include "prompt.h"
+#include "replies.h"
+
+enum { USUAL_MAX_TOKENS = 256 };
 
 typedef struct {
     cli_shared shared;
     cli_prompt prompt;
-    int max_tokens;
-    double temperature;
+    cli_sampling sampling;
+    cli_engine engine;
+    cli_strings stops;
+    int n;
     bool ignore_end, json;
 } settings;
 
 typedef struct {
-    const settings *settings;
     cli_inference inference;
     iso_ids prompt;
-    iso_decoder *decoder; /* NULL without a tokenizer */
-    iso_text text;
-    size_t printed; /* bytes of `text` */
-    int32_t *tokens;
-    float *logprobs;
-    int count;
-    double started, first_token, last_token;
-    iso_finish finish;
-    int failure; /* the exit code that stopped the callback */
+    cli_replies replies;
 } generation;
 
-static bool ends_reply(const generation *g, int32_t token)
+static int print_json(const iso_ids *prompt, const cli_reply *reply)
 {
-    const iso_model_info *info = &g->inference.info;
-    for (int i = 0; i < info->end_token_count; i++)
-        if (info->end_tokens[i] == token)
-            return !g->settings->ignore_end;
-    return false;
-}
-
-static int stream_text(generation *g)
-{
-    if (g->text.count > g->printed)
-        fwrite(g->text.items + g->printed, 1, g->text.count - g->printed, stdout);
-    g->printed = g->text.count;
-    return cli_finish_output(0);
-}
-
-static int add_token(generation *g, int32_t token, float logprob)
-{
-    g->last_token = cli_now();
-    if (!g->count)
-        g->first_token = g->last_token;
-    CLI_TRY(cli_check_logprobs(&logprob, 1));
-    g->tokens[g->count] = token;
-    g->logprobs[g->count++] = logprob;
-    if (ends_reply(g, token))
-        return 0;
-    if (g->decoder)
-        CLI_TRY(cli_check(iso_decoder_push(g->decoder, token, &g->text)));
-    if (g->settings->json)
-        return 0;
-    if (!g->decoder)
-        printf("%s%d", g->count > 1 ? " " : "", token);
-    return stream_text(g);
-}
-
-static bool on_token(void *context, const iso_event *event)
-{
-    generation *g = context;
-    g->finish = event->finish;
-    g->failure = add_token(g, event->id, event->logprob);
-    return !g->failure;
-}
-
-static int print_result(generation *g, iso_finish finish)
-{
-    if (g->decoder)
-        CLI_TRY(cli_check(iso_decoder_flush(g->decoder, &g->text)));
-    if (!g->settings->json) {
-        CLI_TRY(stream_text(g));
-        putchar('\n');
-        return 0;
-    }
-    json_t *text = g->decoder ? json_stringn(g->text.count ? g->text.items : "", g->text.count) : json_null();
+    const iso_text *text = &reply->text;
     return cli_print_json(json_pack(
-        "{so so so so ss}", "prompt_tokens", cli_json_ids(g->prompt.items, g->prompt.count), "tokens",
-        cli_json_ids(g->tokens, g->count), "logprobs", cli_json_floats(g->logprobs, g->count), "text", text,
-        "finish_reason", finish == ISO_FINISH_STOP ? "stop" : "length"));
+        "{so so so so ss}", "prompt_tokens", cli_json_ids(prompt->items, prompt->count), "tokens",
+        cli_json_ids(reply->tokens, reply->count), "logprobs", cli_json_floats(reply->logprobs, reply->count),
+        "text", reply->decoder ? json_stringn(text->count ? text->items : "", text->count) : json_null(),
+        "finish_reason", reply->finish == ISO_FINISH_STOP ? "stop" : "length"));
 }
 
 static void print_speed(const generation *g)
 {
-    const double prefill = g->first_token - g->started;
-    char decode[48] = "";
-    if (g->count > 1)
+    const cli_replies *replies = &g->replies;
+    const iso_engine_stats stats = iso_engine_describe(g->inference.engine);
+    const double prefill = replies->first_token - replies->started;
+    int count = 0;
+    for (int i = 0; i < replies->count; i++)
+        count += replies->items[i].count;
+    char decode[48] = "", guessed[48] = "";
+    if (replies->last_token > replies->first_token)
         snprintf(decode, sizeof decode, " at %.1f tokens/s",
-                 (g->count - 1) / (g->last_token - g->first_token));
-    cli_note("prompt: %zu in %.1f ms (%.1f tokens/s); new: %d%s; %s", g->prompt.count, 1e3 * prefill,
-             (double)g->prompt.count / prefill, g->count, decode, iso_runtime_describe(g->inference.runtime));
+                 (count - replies->count) / (replies->last_token - replies->first_token));
+    if (stats.accepted_tokens)
+        snprintf(guessed, sizeof guessed, ", %lld of them guessed", (long long)stats.accepted_tokens);
+    cli_note("prompt: %zu in %.1f ms (%.1f tokens/s); new: %d%s%s; %s", g->prompt.count, 1e3 * prefill,
+             (double)g->prompt.count / prefill, count, decode, guessed,
+             iso_runtime_describe(g->inference.runtime));
 }
 
-static int generate(const settings *s, generation *g)
+static int report(const settings *s, const generation *g, bool context_limits)
 {
-    cli_inference *inference = &g->inference;
-    CLI_TRY(cli_open_inference(&s->shared, !s->prompt.ids, inference));
-    CLI_TRY(cli_encode_prompt(&s->prompt, inference, &g->prompt));
-    const int context = inference->info.max_positions;
-    if (g->prompt.count >= (size_t)context)
-        return cli_error("the prompt has %zu tokens and the model's context holds %d, new ones included; "
-                         "shorten the prompt",
-                         g->prompt.count, context);
-    const int room = context - (int)g->prompt.count;
-    const iso_request request = {
-        .prompt = g->prompt.items,
-        .prompt_length = (int)g->prompt.count,
-        .max_tokens = s->max_tokens < room ? s->max_tokens : room,
-        .distribution.temperature = (float)s->temperature,
-        .seed = s->shared.seed,
-        .ignore_end = s->ignore_end,
-    };
-    g->tokens = malloc(request.max_tokens * sizeof *g->tokens);
-    g->logprobs = malloc(request.max_tokens * sizeof *g->logprobs);
-    if (!g->tokens || !g->logprobs)
-        return cli_no_memory();
-    if (inference->tokenizer)
-        CLI_TRY(cli_check(
-            iso_decoder_open(inference->tokenizer, g->prompt.items, g->prompt.count, true, &g->decoder)));
-    const iso_engine_options options = {request.prompt_length + request.max_tokens};
-    CLI_TRY(cli_check(iso_engine_open(inference->model, &options, &inference->engine)));
-
-    g->started = cli_now();
-    const iso_status status = iso_generate(inference->engine, &request, 1, on_token, g);
-    CLI_TRY(g->failure);
-    CLI_TRY(cli_check(status));
-    CLI_TRY(print_result(g, g->finish));
-    if (g->finish == ISO_FINISH_LENGTH && room < s->max_tokens)
-        cli_note("stopped because the model's context of %d tokens is full", context);
+    bool cut_short = false;
+    for (const cli_reply *reply = g->replies.items; reply < g->replies.items + s->n; reply++) {
+        if (s->json)
+            CLI_TRY(print_json(&g->prompt, reply));
+        cut_short |= reply->finish == ISO_FINISH_LENGTH && context_limits;
+    }
+    if (cut_short)
+        cli_note("stopped because the context of %d tokens is full", s->engine.context);
     print_speed(g);
     return 0;
 }
 
+static int generate(settings *s, generation *g)
+{
+    cli_inference *inference = &g->inference;
+    iso_sampling_defaults sampling;
+    CLI_TRY(cli_open_inference(&s->shared, !s->prompt.ids || s->stops.count, inference));
+    CLI_TRY(cli_choose_sampling(&s->sampling, inference, 0, &sampling));
+    CLI_TRY(cli_choose_context(&s->engine, inference, INT_MAX));
+    CLI_TRY(cli_encode_prompt(&s->prompt, inference, &g->prompt));
+    if (g->prompt.count >= (size_t)s->engine.context)
+        return cli_error("the prompt has %zu tokens and the context holds %d, new ones included; "
+                         "shorten the prompt",
+                         g->prompt.count, s->engine.context);
+    const int length = (int)g->prompt.count, room = s->engine.context - length;
+    const int wanted = cli_token_limit(&sampling, length, USUAL_MAX_TOKENS);
+    const int max_tokens = wanted < room ? wanted : room;
+
+    cli_engine needed = s->engine;
+    needed.context = length + max_tokens;
+    needed.sequences = s->n < needed.sequences ? s->n : needed.sequences;
+    CLI_TRY(cli_open_engine(&needed, &s->shared, inference));
+    g->replies = (cli_replies){
+        .inference = inference,
+        .request = {g->prompt.items, length, max_tokens, sampling.distribution, sampling.penalties,
+                    .seed = s->shared.seed, .ignore_end = s->ignore_end},
+        .count = s->n,
+        .stops = &s->stops,
+        .is_answer = cli_is_chat(&s->prompt),
+        .print = !s->json,
+    };
+    CLI_TRY(cli_run_replies(&g->replies));
+    return report(s, g, room < wanted);
+}
+
 int cli_generate(int argc, const char **argv)
 {
-    settings s = {.max_tokens = 256};
+    settings s = {.sampling = CLI_SAMPLING_DEFAULTS, .engine = CLI_ENGINE_DEFAULTS, .n = 1};
     cli_prompt *prompt = &s.prompt;
     const cli_option options[] = {
         CLI_MODEL_OPTION(&s.shared),
@@ -158,27 +120,24 @@ int cli_generate(int argc, const char **argv)
          "send the prompt as a user's turn, through the chat template"},
         {"system", CLI_STRING, &prompt->system, "TEXT", "a system message; implies --chat"},
         CLI_CHAT_OPTIONS(&prompt->template),
-        {"max-tokens", CLI_INT, &s.max_tokens, "N", "the most new tokens (default 256)", 1},
-        {"max-new-tokens", CLI_INT, &s.max_tokens, .min = 1},
-        {"temperature", CLI_DOUBLE, &s.temperature, "T", "above 0, sample (default 0: the likeliest token)",
-         0, 1000},
+        {"n", CLI_INT, &s.n, "N", "how many replies to draw (default 1)", 1, 1 << 16},
+        CLI_STOP_OPTION(&s.stops),
         {"ignore-eos", CLI_FLAG, &s.ignore_end, NULL, "go on past the model's end tokens"},
-        {"json", CLI_FLAG, &s.json, NULL, "print ids, log-probabilities and text as one JSON object"},
+        {"json", CLI_FLAG, &s.json, NULL, "print ids, log-probabilities and text as a line of JSON"},
         CLI_SEED_OPTIONS(&s.shared),
         CLI_MATH_OPTION(&s.shared),
+        CLI_SAMPLING_OPTIONS(&s.sampling),
+        CLI_ENGINE_OPTIONS(&s.engine),
         CLI_MACHINE_OPTIONS(&s.shared),
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL --prompt TEXT [OPTION...]", options));
     CLI_TRY(cli_check_prompt(prompt));
 
-    generation g = {.settings = &s};
+    generation g = {0};
     const int code = generate(&s, &g);
-    iso_decoder_close(g.decoder);
+    cli_free_replies(&g.replies);
     cli_close_inference(&g.inference);
     free(g.prompt.items);
-    free(g.text.items);
-    free(g.tokens);
-    free(g.logprobs);
     return code;
 }

@@ -19,6 +19,7 @@ void cli_close_inference(cli_inference *inference)
 {
     iso_engine_close(inference->engine);
     iso_tokenizer_close(inference->tokenizer);
+    iso_model_close(inference->draft);
     iso_model_close(inference->model);
     cli_close_runtime(inference->runtime);
 }

@@ -1,4 +1,4 @@
-/* What generate and score both open and print. Functions return 0 or an exit code. */
+/* What the commands that run a model open and print. Functions return 0 or an exit code. */
 #ifndef CLI_INFERENCE_H
 #define CLI_INFERENCE_H
 
@@ -12,7 +12,7 @@
 typedef struct {
     iso_model_source source;
     iso_runtime *runtime;
-    iso_model *model;
+    iso_model *model, *draft;
     iso_model_info info;
     iso_tokenizer *tokenizer;
     iso_engine *engine;

@@ -12,6 +12,8 @@ static const struct {
 } COMMANDS[] = {
     {"train", cli_train, "train or fine-tune a model"},
     {"generate", cli_generate, "continue a prompt"},
+    {"chat", cli_chat, "talk with a model in the terminal"},
+    {"serve", cli_serve, "serve a model over HTTP, with OpenAI's API"},
     {"score", cli_score, "measure a model's loss on data, token by token"},
     {"data", cli_data, "show a data set as the model will see it"},
     {"tokenize", cli_tokenize, "print the token ids of a text"},

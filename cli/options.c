@@ -20,7 +20,7 @@ typedef struct kept {
 
 static kept *kept_values;
 
-static int set_string(const cli_option *option, const char *text)
+static int keep(const char *text, const char **target)
 {
     const size_t size = strlen(text) + 1;
     kept *copy = malloc(sizeof *copy + size);
@@ -29,8 +29,16 @@ static int set_string(const cli_option *option, const char *text)
     memcpy(copy->text, text, size);
     copy->next = kept_values;
     kept_values = copy;
-    *(const char **)option->target = copy->text;
+    *target = copy->text;
     return 0;
+}
+
+static int add_string(const cli_option *option, const char *text)
+{
+    cli_strings *strings = option->target;
+    if (strings->count == CLI_MOST_STRINGS)
+        return cli_usage_error("--%s can be given at most %d times", option->name, CLI_MOST_STRINGS);
+    return keep(text, &strings->items[strings->count++]);
 }
 
 bool cli_parse_digits(const char *text, uint64_t *value)
@@ -123,8 +131,10 @@ int cli_set_option(const cli_option *option, const char *text)
         return set_double(option, text);
     case CLI_CHOICE:
         return set_choice(option, text);
+    case CLI_STRINGS:
+        return add_string(option, text);
     default:
-        return set_string(option, text);
+        return keep(text, option->target);
     }
 }
 

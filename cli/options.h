@@ -9,6 +9,7 @@
 typedef enum {
     CLI_FLAG,     /* bool */
     CLI_STRING,   /* const char *, which lasts until the program ends */
+    CLI_STRINGS,  /* cli_strings: each time that the option is given adds one */
     CLI_INT,      /* int */
     CLI_UINT64,   /* uint64_t */
     CLI_DOUBLE,   /* double, finite */
@@ -16,6 +17,13 @@ typedef enum {
     CLI_ARGUMENT, /* const char *: the next word that is not an option; `name` is like "RUN" */
     CLI_GROUP,    /* another table, with `name` as its heading in the help */
 } cli_kind;
+
+enum { CLI_MOST_STRINGS = 64 };
+
+typedef struct {
+    const char *items[CLI_MOST_STRINGS];
+    int count;
+} cli_strings;
 
 /* A table ends with {0}. A target keeps its value, the default, unless the option is given. */
 typedef struct {

@@ -8,7 +8,7 @@
 
 enum { LARGEST_PROMPT_FILE = 16 << 20 };
 
-static bool is_chat(const cli_prompt *prompt)
+bool cli_is_chat(const cli_prompt *prompt)
 {
     const iso_chat_options *template = &prompt->template;
     return prompt->chat || prompt->system || template->template_file || template->arguments || template->date;
@@ -18,7 +18,7 @@ int cli_check_prompt(const cli_prompt *prompt)
 {
     if (!!prompt->text + !!prompt->file + !!prompt->ids != 1)
         return cli_usage_error("generate needs exactly one of --prompt, --prompt-file and --prompt-ids");
-    if (is_chat(prompt) && (prompt->ids || prompt->raw))
+    if (cli_is_chat(prompt) && (prompt->ids || prompt->raw))
         return cli_usage_error("%s is used as it is, so it cannot go through a chat template",
                                prompt->ids ? "--prompt-ids" : "a --raw prompt");
     return 0;
@@ -78,7 +78,7 @@ static int read_prompt_file(const char *path, char *text)
 static iso_status encode_text(const cli_prompt *prompt, const cli_inference *inference, const char *text,
                               iso_ids *ids)
 {
-    if (!is_chat(prompt))
+    if (!cli_is_chat(prompt))
         return iso_encode(inference->tokenizer, text, strlen(text),
                           prompt->raw ? ISO_PARSE_SPECIAL : ISO_ADD_SPECIAL, ids);
     const iso_message messages[] = {{"system", prompt->system}, {"user", text}};

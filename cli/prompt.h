@@ -12,6 +12,8 @@ typedef struct {
     iso_chat_options template;
 } cli_prompt;
 
+bool cli_is_chat(const cli_prompt *prompt);
+
 /* Refuses options that do not go together, before anything is downloaded or opened. */
 int cli_check_prompt(const cli_prompt *prompt);
 

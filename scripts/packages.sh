@@ -9,7 +9,7 @@ entries() {
     build)
         echo gcc:cc libc6-dev cmake:cmake ninja-build:ninja pkg-config:pkg-config ca-certificates \
             libjansson-dev libpcre2-dev libutf8proc-dev libssl-dev libpopt-dev libcsv-dev libxxhash-dev \
-            opencl-c-headers
+            libedit-dev libevent-dev opencl-c-headers
         # Its three flavours conflict, and any will do.
         pkg-config --exists libcurl 2>/dev/null || echo libcurl4-openssl-dev
         ;;

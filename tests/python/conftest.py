@@ -11,6 +11,8 @@ import pytest
 import runs
 import small_models
 from probe import ask
+from scripted_model import write_scripted_model
+from serving import run_server
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -74,6 +76,23 @@ def make_model(tmp_path_factory):
         return folders[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return write_scripted_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def serve(isobit):
+    """`with serve(folder, flag, ...) as server` serves that model under the name "m"."""
+
+    def start(model, *flags, env=None):
+        command = [isobit.path, "serve", "--model", model, "--served-model-name", "m", "--threads", 1, *flags]
+        inherited = {name: value for name, value in os.environ.items() if name != "ISOBIT_API_KEY"}
+        return run_server(command, inherited | (env or {}))
+
+    return start
 
 
 @pytest.fixture

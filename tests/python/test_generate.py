@@ -102,6 +102,50 @@ def test_the_context_never_overflows(isobit, make_model, generate):
     assert "40" in message and "32" in message
 
 
+@pytest.mark.parametrize(
+    ("flags", "text", "reason"),
+    [
+        (["--prompt", "1", "--stop", "X", "--stop", "END"], "ok ", "stop"),
+        (["--prompt", "1", "--stop", "END", "--max-tokens", 2], "ok EN", "length"),
+        (["--prompt", "2"], "5 € each", "stop"),
+        (["--prompt", "2", "--max-tokens", 1], "5 \ufffd", "length"),
+        (["--prompt", "2", "--context", 4], "5 €", "length"),
+    ],
+)
+def test_stop_strings_and_characters_that_span_tokens(isobit, scripted_model, generate, flags, text, reason):
+    reply = generate(*flags, model=scripted_model)
+    assert (reply["text"], reply["finish_reason"]) == (text, reason)
+    assert isobit("generate", "--model", scripted_model, *flags, "--n", 2).stdout == f"{text}\n" * 2
+
+
+def test_flags_override_the_generation_config(isobit, make_model, generate, tmp_path):
+    model = shutil.copytree(make_model(), tmp_path / "model")
+    settings = {
+        "do_sample": True,
+        "temperature": 2,
+        "top_k": 9,
+        "repetition_penalty": 1.5,
+        "max_new_tokens": 8,
+    }
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    flags = ["--prompt", "the", "--ignore-eos"]
+    spelled_out = [*flags, "--temperature", 2, "--repetition-penalty", 1.5]
+    assert isobit.json("generate", "--model", model, *flags) == [generate(*spelled_out, "--top-k", 9)]
+    assert generate(*flags, "--top-k", 0, model=model) == generate(*spelled_out)
+    (model / "generation_config.json").write_text(json.dumps(settings | {"num_beams": 4}))
+    assert "num_beams" in isobit.fails("generate", "--model", model, *flags)
+    assert generate(*flags, "--no-generation-config", model=model) == generate(*flags)
+
+
+def test_speculation_is_on_and_changes_nothing(isobit, make_model):
+    command = ["generate", "--model", make_model(), "--prompt", "the", "--max-tokens", 99, "--json"]
+    plain = isobit(*command, "--draft-tokens", 0)
+    assert "guessed" not in plain.stderr
+    for flags in [[], ["--draft-model", make_model()]]:
+        guessed = isobit(*command, *flags)
+        assert guessed.stdout == plain.stdout and "guessed" in guessed.stderr
+
+
 def test_a_config_alone_runs_with_init(isobit, make_model, generate, tmp_path):
     shutil.copy(make_model() / "config.json", tmp_path)
     flags = ["--init", "--prompt-ids", "1,2", "--ignore-eos"]
@@ -118,6 +162,7 @@ def test_a_config_alone_runs_with_init(isobit, make_model, generate, tmp_path):
         ([], "exactly one"),
         (["--prompt", "a", "--prompt-ids", "1"], "exactly one"),
         (["--prompt", ""], "empty"),
+        (["--prompt", "a", "--stop", ""], "--stop"),
         (["--prompt-ids", "1,-2"], '"-2"'),
         (["--prompt-ids", "1.5"], '"1.5"'),
         (["--prompt-ids", "4294967297"], '"4294967297"'),
