@@ -1,7 +1,7 @@
 """Times DPO beside TRL's DPOTrainer, and a GRPO step beside its GRPOTrainer, on the CPU.
 
 Both sides get the same rows and recipe. TRL runs at each of its precisions, and its fastest counts.
-DPO's time is the mean of all steps, with the scoring of the reference. GRPO's leaves out a first step.
+The first step is a warm-up. DPO's time includes a step's share of scoring the reference.
 """
 
 import argparse
@@ -50,14 +50,15 @@ class Clock(isobit.Callback):
         self.started = time.perf_counter()
 
     def on_step(self, step: isobit.Step) -> None:
-        self.seconds = (time.perf_counter() - self.started) / step.step
+        if step.step == 1:
+            self.reference_seconds = time.perf_counter() - self.started - step.seconds
 
 
 def isobit_dpo(options: argparse.Namespace, rank: int, out: Path) -> float:
     clock = Clock()
     recipe: dict[str, Any] = {"batch_size": PAIRS, "lr": LR, "no_shuffle": True, "lora_rank": rank or None}
     rows = make_rows(PAIRS * DPO_STEPS)
-    isobit.train(
+    run = isobit.train(
         model=options.model,
         data=rows,
         out=out,
@@ -66,7 +67,7 @@ def isobit_dpo(options: argparse.Namespace, rank: int, out: Path) -> float:
         threads=options.threads,
         **recipe,
     )
-    return clock.seconds
+    return sum(step.seconds for step in run.steps[1:]) / (DPO_STEPS - 1) + clock.reference_seconds / DPO_STEPS
 
 
 def isobit_grpo(options: argparse.Namespace, rank: int, out: Path) -> float:
@@ -114,10 +115,8 @@ def trl_seconds(kind: str, options: argparse.Namespace, rank: int, precision: st
     times: list[float] = []
 
     class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
+        def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
             times.append(time.perf_counter())
-
-        on_step_end = on_train_begin
 
     shared = {
         "peft_config": peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
@@ -159,7 +158,7 @@ def trl_seconds(kind: str, options: argparse.Namespace, rank: int, precision: st
         trainer = trl.GRPOTrainer(str(options.model), rewards, args=config, train_dataset=data, **shared)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    return (times[-1] - times[0]) / DPO_STEPS if kind == "dpo" else times[-1] - times[-2]
+    return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def main() -> None:

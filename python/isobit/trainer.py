@@ -212,8 +212,9 @@ class Trainer(Closable):
                 batch.set_weights(index, values, by)
 
         def weigh_some(first: int, count: int, logprobs: Any) -> None:
-            for index, values in enumerate(batch.split(logprobs, first, count) if weigh else (), first):
-                batch.set_weights(index, weigh(index, values), by)
+            if weigh:
+                for index, values in enumerate(batch.split(logprobs, first, count), first):
+                    batch.set_weights(index, weigh(index, values), by)
 
         with self.model._engine.paused():
             return self._update(batch, weigh_some)
