@@ -34,6 +34,10 @@ typedef struct {
      * gets -inf, and no part in the loss. */
     iso_distribution distribution;
 
+    /* If above 1, a prompt that a document has in common with the one before is computed once, and the
+     * documents of a bin may total this many times its capacity. No log-probability changes. */
+    int overlap;
+
     /* For weights that depend on the step's own log-probabilities. It is called between the forward and the
      * backward pass, once for each document, in order. */
     iso_weigh *weigh;

@@ -114,7 +114,12 @@ static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
     if (layer->head_norm)
         qkv = iso_head_norm(g, qkv, heads, values_of(llama, layer->head_norm), (float)c->norm_eps);
     qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
+    const iso_overlap *overlap = &llama->overlap;
+    if (overlap->sources)
+        qkv = iso_spread(g, qkv, overlap->sources, overlap->copies);
     iso_tensor *o = iso_attention(g, qkv, heads, llama->runs, llama->pages, cache_of(llama, n));
+    if (overlap->sources)
+        o = iso_pick(g, o, overlap->homes);
     return project(llama, o, layer->out, x);
 }
 
@@ -134,10 +139,13 @@ static void add_inputs(iso_llama *llama)
     llama->ids = iso_input(g, ISO_I32, tokens, s->rows, 1);
     llama->positions = iso_input(g, ISO_I32, tokens, s->rows, 1);
     /* Each document may start and end inside a run, or end inside one and be followed by padding. */
-    const int runs = ISO_MIN(s->rows, s->rows / ISO_RUN + 2 * s->documents);
+    const int attended = ISO_MAX(s->rows, s->attended_rows);
+    const int runs = ISO_MIN(attended, attended / ISO_RUN + 2 * s->documents);
     llama->runs = iso_input(g, ISO_I32, iso_axis_input(g, runs), runs, sizeof(iso_run) / sizeof(int32_t));
     llama->rope =
         iso_external(g, "rope", ISO_F32, s->positions, llama->model->config.head_size, &s->rope->data);
+    if (s->attended_rows)
+        iso_llama_add_overlap_inputs(llama);
     if (s->caches)
         llama->pages = iso_input(g, ISO_I32, NULL, s->page_table_size, 1);
     if (s->differentiated && (llama->model->embedding->trained || llama->model->embedding->a))

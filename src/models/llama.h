@@ -13,7 +13,18 @@ typedef struct {
     const iso_buffer *caches; /* one for each layer, after iso_model_prepare_inference; or NULL */
     int cache_pages, page_table_size;
     bool without_adapter; /* see iso_check_adapter_switch */
+    int attended_rows;    /* if documents overlap, the most tokens in all of them; otherwise 0 */
 } iso_llama_shape;
+
+/* The most documents that share a row. */
+enum { ISO_MOST_COPIES = 16 };
+
+/* Between the tokens' rows and those that attention sees. -1 stands for none. */
+typedef struct {
+    iso_tensor *sources;        /* each attended row's token */
+    iso_tensor *homes, *copies; /* each token's first attended row, and all of them */
+    int last_start;             /* the latest document's first attended row */
+} iso_overlap;
 
 /* A plan under construction or in use, with the inputs that describe its tokens. */
 typedef struct {
@@ -21,6 +32,7 @@ typedef struct {
     const iso_model *model;
     iso_llama_shape shape;
     iso_tensor *ids, *positions, *runs, *pages, *id_index, *rope;
+    iso_overlap overlap;
     iso_tensor **values, **packs; /* of each parameter, once it is used */
 } iso_llama;
 
@@ -38,6 +50,16 @@ int iso_llama_rows(const iso_llama *llama);
 /* Appends `count` tokens that follow `position` cached ones. `pages` is as in iso_run. */
 void iso_llama_append(iso_llama *llama, const int32_t *ids, int count, int position, int pages);
 void iso_llama_pad_tile(iso_llama *llama);
+
+/* The same two for a shape with attended_rows. The first `shared` tokens are those of the last document. */
+void iso_llama_append_overlapping(iso_llama *llama, const int32_t *ids, int count, int shared);
+void iso_llama_pad_overlapping(iso_llama *llama);
+
+/* What those are made of. NULL ids are padding, and so are runs of length 0. */
+void iso_llama_add_overlap_inputs(iso_llama *llama);
+int32_t *iso_llama_live(const iso_llama *llama, const iso_tensor *t);
+void iso_llama_add_rows(iso_llama *llama, const int32_t *ids, int count, int position);
+void iso_llama_add_runs(iso_llama *llama, iso_run whole);
 
 iso_status iso_check_ids(const iso_model *model, const int32_t *ids, int count);
 

@@ -1,39 +1,51 @@
 /* Filling a plan's inputs with documents. */
 #include "models/llama.h"
 
-static int32_t *live_count(const iso_llama *llama, const iso_tensor *t)
+int32_t *iso_llama_live(const iso_llama *llama, const iso_tensor *t)
 {
     return &((iso_axis *)iso_plan_host(&llama->plan, t->axis))->live;
 }
 
 void iso_llama_start(iso_llama *llama)
 {
-    *live_count(llama, llama->ids) = *live_count(llama, llama->runs) = 0;
+    *iso_llama_live(llama, llama->ids) = *iso_llama_live(llama, llama->runs) = 0;
+    if (llama->overlap.sources)
+        *iso_llama_live(llama, llama->overlap.sources) = 0;
 }
 
 int iso_llama_rows(const iso_llama *llama)
 {
-    return *live_count(llama, llama->ids);
+    return *iso_llama_live(llama, llama->ids);
+}
+
+void iso_llama_add_rows(iso_llama *llama, const int32_t *ids, int count, int position)
+{
+    const int row = iso_llama_rows(llama);
+    int32_t *row_ids = iso_plan_host(&llama->plan, llama->ids);
+    int32_t *positions = iso_plan_host(&llama->plan, llama->positions);
+    for (int i = 0; i < count; i++) {
+        row_ids[row + i] = ids ? ids[i] : -1;
+        positions[row + i] = ids ? position + i : 0;
+    }
+    *iso_llama_live(llama, llama->ids) += count;
+}
+
+void iso_llama_add_runs(iso_llama *llama, iso_run whole)
+{
+    iso_run *runs = iso_plan_host(&llama->plan, llama->runs);
+    for (int done = 0, n; done < whole.count; done += n) {
+        n = ISO_MIN(whole.count - done, ISO_RUN - (whole.position + done) % ISO_RUN);
+        runs[(*iso_llama_live(llama, llama->runs))++] = (iso_run){
+            whole.row + done, n, whole.length ? whole.position + done : 0, whole.length, whole.pages};
+    }
 }
 
 /* NULL ids are padding. */
 void iso_llama_append(iso_llama *llama, const int32_t *ids, int count, int position, int pages)
 {
-    const int row = iso_llama_rows(llama);
-    int32_t *row_ids = iso_plan_host(&llama->plan, llama->ids);
-    int32_t *positions = iso_plan_host(&llama->plan, llama->positions);
-    iso_run *runs = iso_plan_host(&llama->plan, llama->runs);
-    for (int i = 0; i < count; i++) {
-        row_ids[row + i] = ids ? ids[i] : -1;
-        positions[row + i] = ids ? position + i : 0;
-    }
-    for (int done = 0, n; done < count; done += n) {
-        n = ISO_MIN(count - done, ISO_RUN - (position + done) % ISO_RUN);
-        runs[(*live_count(llama, llama->runs))++] =
-            ids ? (iso_run){row + done, n, position + done, position + count, pages}
-                : (iso_run){row + done, n};
-    }
-    *live_count(llama, llama->ids) += count;
+    iso_llama_add_runs(llama,
+                       (iso_run){iso_llama_rows(llama), count, position, ids ? position + count : 0, pages});
+    iso_llama_add_rows(llama, ids, count, position);
 }
 
 void iso_llama_pad_tile(iso_llama *llama)

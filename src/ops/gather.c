@@ -83,6 +83,13 @@ static void pick_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
         iso_flow(g, x, dx);
 }
 
+static void spread_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
+{
+    iso_tensor *x = node->in[0];
+    iso_flow(g, x, iso_remap(g, dy, node->extra, node->in[1], x->cols, false, iso_tensor_like(g, x)));
+}
+
+static const iso_op spread_op = {ISO_OP_GATHER, true, gather, spread_gradient};
 static const iso_op embedding_op = {ISO_OP_GATHER, true, gather, embedding_gradient};
 static const iso_op pick_op = {ISO_OP_GATHER, true, gather, pick_gradient};
 
@@ -96,4 +103,13 @@ iso_tensor *iso_pick(iso_graph *g, iso_tensor *x, iso_tensor *rows)
 {
     iso_tensor *y = iso_tensor_along(g, ISO_F32, rows, x->cols);
     return iso_append(g, (iso_node){&pick_op, .in = {x, rows}, .out = {y}});
+}
+
+iso_tensor *iso_spread(iso_graph *g, iso_tensor *x, iso_tensor *rows, iso_tensor *copies)
+{
+    if ((int64_t)rows->rows * x->cols > INT32_MAX)
+        return iso_graph_fail(g, "spread: [%d, %d] is too large; use shorter or fewer bins in a pass",
+                              rows->rows, x->cols);
+    iso_tensor *y = iso_tensor_along(g, ISO_F32, rows, x->cols);
+    return iso_append(g, (iso_node){&spread_op, .in = {x, rows}, .out = {y}, copies});
 }

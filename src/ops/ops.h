@@ -37,6 +37,9 @@ iso_tensor *iso_rms_norm(iso_graph *g, iso_tensor *x, iso_tensor *weight, float 
 iso_tensor *iso_embedding(iso_graph *g, iso_tensor *table, iso_tensor *ids, iso_tensor *index);
 /* Rows of an activation. All picks from one tensor take distinct rows. */
 iso_tensor *iso_pick(iso_graph *g, iso_tensor *x, iso_tensor *rows);
+/* The same where a row may be taken often. Row r of `copies` lists the result's rows that take it, and -1s.
+ */
+iso_tensor *iso_spread(iso_graph *g, iso_tensor *x, iso_tensor *rows, iso_tensor *copies);
 /* Lists, for each id, the rows that hold it: vocabulary + 1 offsets, then up to `count` rows. */
 void iso_index_ids(const int32_t *ids, int count, int vocabulary, int32_t *index);
 

@@ -140,6 +140,7 @@ iso_status iso_dpo_open(iso_job *job, iso_trainer_options *options)
     for (int64_t i = 0; i < job->held_out; i++)
         dpo->held_out[i] = iso_job_held_out(job, i);
     options->batch_size *= 2;
+    options->overlap = 2;
     options->weigh = weigh;
     options->weigh_context = dpo;
     options->weighed_together = 2;

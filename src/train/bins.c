@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "models/llama.h"
 
 int iso_count_targets(const iso_document *document)
 {
@@ -27,20 +28,40 @@ double iso_weighted_loss(const iso_bins *b, const iso_document *documents, const
     return plain / (double)b->targets + weighted;
 }
 
-/* A document goes into the current bin if it fits there, and otherwise starts the next. */
-static iso_status cut_into_bins(iso_bins *b, const iso_document *documents, int count, int capacity)
+int iso_shared_start(const iso_trainer_options *options, const iso_document *first,
+                     const iso_document *document)
 {
+    if (options->overlap < 2 || (document - first) % ISO_MOST_COPIES == 0)
+        return 0;
+    const int most = ISO_MIN(document[-1].length, document->length - 1);
+    int shared = 0;
+    /* A row that predicts a target is the document's own. */
+    while (shared < most && document->ids[shared] == document[-1].ids[shared] &&
+           !iso_is_target(document, shared + 1))
+        shared++;
+    return shared;
+}
+
+/* A document goes into the current bin if it fits there, and otherwise starts the next. */
+static iso_status cut_into_bins(iso_bins *b, const iso_document *documents, int count,
+                                const iso_trainer_options *options)
+{
+    const int capacity = ISO_ROUND_UP(options->seq_len, ISO_BLOCK);
     iso_bin bin = {0};
     while (bin.first_document < count) {
         ISO_TRY(iso_push(&b->bins, bin));
-        int tokens = 0, targets = 0;
-        for (; bin.first_document < count && tokens + documents[bin.first_document].length <= capacity;
-             bin.first_document++) {
+        const iso_document *first = &documents[bin.first_document];
+        int rows = 0, tokens = 0, targets = 0;
+        for (; bin.first_document < count; bin.first_document++) {
             const iso_document *document = &documents[bin.first_document];
+            const int own = document->length - iso_shared_start(options, first, document);
+            if (rows + own > capacity || tokens + document->length > capacity * ISO_MAX(options->overlap, 1))
+                break;
+            rows += own;
             tokens += document->length;
             targets += iso_count_targets(document);
         }
-        bin.first_tile[ISO_TOKEN_AXIS] += ISO_CEIL_DIV(tokens, ISO_BLOCK);
+        bin.first_tile[ISO_TOKEN_AXIS] += ISO_CEIL_DIV(rows, ISO_BLOCK);
         bin.first_tile[ISO_TARGET_AXIS] += ISO_CEIL_DIV(targets, ISO_BLOCK);
         bin.first_target += targets;
         b->tokens += tokens;
@@ -56,7 +77,7 @@ iso_status iso_fill_bins(iso_bins *b, const iso_document *documents, int count,
 {
     b->bins.count = b->tiles[0].count = b->tiles[1].count = 0;
     b->tokens = b->targets = 0;
-    ISO_TRY(cut_into_bins(b, documents, count, ISO_ROUND_UP(options->seq_len, ISO_BLOCK)));
+    ISO_TRY(cut_into_bins(b, documents, count, options));
     for (int i = 0; i < b->bin_count; i++) {
         iso_bin *bin = &b->bins.items[i];
         bin->group = (int)((int64_t)i * ISO_MIN(options->groups, b->bin_count) / b->bin_count);

@@ -31,6 +31,10 @@ static inline bool iso_is_target(const iso_document *document, int position)
 
 int iso_count_targets(const iso_document *document);
 
+/* How many first tokens of `document` take no rows of their own, in a bin that starts with `first`. */
+int iso_shared_start(const iso_trainer_options *options, const iso_document *first,
+                     const iso_document *document);
+
 /* The step's loss, from all its targets' log-probabilities. */
 double iso_weighted_loss(const iso_bins *b, const iso_document *documents, const float *log_probs);
 

@@ -96,7 +96,8 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
                                    rope,
                                    differentiated,
                                    options->recompute,
-                                   .without_adapter = kind == ISO_PASS_SCORES_BASE};
+                                   .without_adapter = kind == ISO_PASS_SCORES_BASE,
+                                   .attended_rows = options->overlap > 1 ? options->overlap * rows : 0};
     iso_tensor *hidden = iso_llama_body(&pass->llama, model, shape);
     const uint32_t sites = g->sites;
     g->cuts_groups = !pass->chunks_hold_groups;
@@ -135,12 +136,16 @@ static iso_status fill_tokens(iso_pass *pass, const iso_bins *bins, const iso_bi
     for (const iso_bin *bin = first; bin < end; bin++) {
         for (const iso_document *d = documents + bin->first_document; d < documents + bin[1].first_document;
              d++) {
+            const int shared = iso_shared_start(pass->options, documents + bin->first_document, d);
             for (int i = 0; i < d->length; i++)
                 if (iso_is_target(d, i))
-                    pass->picks.items[pass->picks.count++] = iso_llama_rows(llama) + i - 1;
-            iso_llama_append(llama, d->ids, d->length, 0, 0);
+                    pass->picks.items[pass->picks.count++] = iso_llama_rows(llama) + i - 1 - shared;
+            if (llama->shape.attended_rows)
+                iso_llama_append_overlapping(llama, d->ids, d->length, shared);
+            else
+                iso_llama_append(llama, d->ids, d->length, 0, 0);
         }
-        iso_llama_pad_tile(llama);
+        (llama->shape.attended_rows ? iso_llama_pad_overlapping : iso_llama_pad_tile)(llama);
         while (pass->picks.count % ISO_BLOCK)
             pass->picks.items[pass->picks.count++] = -1;
     }

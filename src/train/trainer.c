@@ -125,6 +125,9 @@ static iso_status check_options(const iso_trainer_options *o)
             o->batch_size, o->seq_len, MAX_PASS_ROWS, MAX_STEP_TOKENS);
     if (o->groups < 0 || o->micro_batch < 0)
         return iso_fail(ISO_INVALID, "the number of groups and the micro-batch cannot be negative");
+    if (o->overlap < 0 || o->overlap > ISO_MOST_COPIES)
+        return iso_fail(ISO_INVALID, "the overlap is %d, but must be from 0 to %d", o->overlap,
+                        ISO_MOST_COPIES);
     if (!(o->beta1 >= 0 && o->beta1 < 1 && o->beta2 >= 0 && o->beta2 < 1 && (float)o->epsilon > 0 &&
           o->weight_decay >= 0 && o->max_grad_norm >= 0))
         return iso_fail(ISO_INVALID, "AdamW needs betas in [0, 1), a positive epsilon, and a weight decay "

@@ -1,4 +1,5 @@
-/* Weights that a step asks for between its forward and backward passes, against scoring first. */
+/* Weights that a step asks for between its forward and backward passes, against scoring first.
+ * Documents that are weighed together also overlap. */
 #include <string.h>
 
 #include "base/array.h"
@@ -23,8 +24,8 @@ static void make_batch(batch *b)
     static const int LENGTHS[DOCUMENTS] = {50, 60, 30, 128, 100, 1, 20, 90, 70, 9, 40, 127};
     for (int d = 0; d < DOCUMENTS; d++) {
         for (int i = 0; i < LENGTHS[d]; i++) {
-            b->ids[d][i] = (d * 31 + i * i) % VOCABULARY;
-            b->targets[d][i] = i > 0 && (i + d) % 5;
+            b->ids[d][i] = ((i < 5 ? 0 : i < 70 ? d / 4 : d) * 31 + i * i) % VOCABULARY;
+            b->targets[d][i] = i > LENGTHS[d] * 2 / 3 && (i + d) % 5;
             b->target_counts[d] += b->targets[d][i];
         }
         b->documents[d] = (iso_document){b->ids[d], b->targets[d], LENGTHS[d], b->weights[d]};
@@ -61,10 +62,12 @@ static iso_step_result train(iso_runtime *runtime, iso_math math, int together, 
                                          .batch_size = DOCUMENTS,
                                          .groups = 3,
                                          .epsilon = 1e-8,
+                                         .overlap = together,
                                          .weigh = in_step ? weigh : NULL,
                                          .weigh_context = &b,
                                          .weighed_together = together,
-                                         .micro_batch = micro_batch};
+                                         .micro_batch = micro_batch,
+                                         .recompute = micro_batch == 3};
     iso_trainer *trainer;
     iso_step_result result;
     expect_ok(iso_trainer_open(model, &options, &trainer));
@@ -103,6 +106,10 @@ static void run_case(void **state)
         assert_string_equal(result.digest, expected.digest);
         assert_memory_equal(&result.loss, &expected.loss, sizeof result.loss);
     }
+    iso_runtime_close(runtime);
+
+    runtime = open_or_skip(*state); /* which compares each kernel with the reference */
+    assert_string_equal(train(runtime, variant.math, together, 0, true).digest, expected.digest);
     iso_runtime_close(runtime);
 }
 

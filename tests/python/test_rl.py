@@ -111,6 +111,25 @@ def test_a_weighted_step_follows_pytorch(make_model, tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+def test_shared_prompts_change_no_log_probability(make_model, family):
+    folder = make_model(family, **({"sliding_window": 20} if family == "mistral" else {}))
+    start = PROMPTS[1]
+    prompts = [start, start[:1], start[:65], start + PROMPTS[2], PROMPTS[2]]
+    replies = [
+        (p, [n] * (n % 3)) for p, count in zip(prompts, [35, 2, 3, 4, 2], strict=True) for n in range(count)
+    ]
+    plain, *others = (
+        open_trainer(folder, math="f32", batch_size=64, overlap=overlap, seq_len=256).step(
+            replies, advantages(replies)
+        )
+        for overlap in (0, 2, 16)
+    )
+    for update in others:
+        assert bits(update.shaped_logprobs) == bits(plain.shaped_logprobs)
+        assert update.grad_norm == pytest.approx(plain.grad_norm, rel=1e-4) and update.digest != plain.digest
+
+
 def test_a_token_outside_the_nucleus_teaches_nothing(make_model):
     def step(weight):
         trainer = open_trainer(make_model(), top_k=1)
@@ -142,7 +161,7 @@ def test_weights_from_a_function_are_the_same_within_a_step(make_model):
 def test_a_step_without_weights_is_the_commands(train):
     documents = [row["input_ids"] for row in map(json.loads, train.data.read_text().splitlines())]
     run = train(steps=1, batch_size=10, no_shuffle=True)
-    trainer = open_trainer(train.model, batch_size=10, seq_len=32)
+    trainer = open_trainer(train.model, batch_size=10, seq_len=32, overlap=0)
     trainer.step([(ids[:1], ids[1:]) for ids in documents])
     trainer.model.save(run.parent / "ours")
     assert (run.parent / "ours/model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
