@@ -1,19 +1,52 @@
 """Times PyTorch's training steps, and prints each step's seconds as a line of JSON.
 
 It is a program of its own so that speed.py can choose its allocator and read its peak memory. Without
---steps, each line of input asks for a number of steps, and each line of output lists them.
+--steps, each line of input asks for a number of steps, and each line of output lists them. With --ddp it is one
+rank under mpirun, and the first reads and prints.
 """
 
 import argparse
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+
+
+def distribute(
+    forward: Any, model: torch.nn.Module, options: argparse.Namespace
+) -> tuple[Any, torch.optim.Optimizer]:
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    # Where each rank has one core, a graph that is cut to overlap the exchange gains nothing.
+    torch._dynamo.config.optimize_ddp = False
+    ddp = torch.nn.parallel.DistributedDataParallel(
+        forward, gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    if options.bf16_gradients:
+        ddp.register_comm_hook(None, bf16_compress_hook)  # type: ignore[arg-type, unused-ignore]
+    if options.zero:
+        return ddp, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-4, fused=True)
+    return ddp, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+
+def requests(options: argparse.Namespace) -> Iterator[int]:
+    if not options.ddp:
+        yield from map(int, sys.stdin)
+    while options.ddp:
+        count = torch.tensor(0 if torch.distributed.get_rank() else int(sys.stdin.readline() or 0))
+        torch.distributed.broadcast(count, 0)
+        if not count:
+            torch.distributed.destroy_process_group()
+            return
+        yield int(count)
 
 
 def train(options: argparse.Namespace) -> Iterator[dict[str, float]]:
@@ -26,8 +59,10 @@ def train(options: argparse.Namespace) -> Iterator[dict[str, float]]:
         else:
             model = factory.from_pretrained(options.model, **settings)
     model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model, dynamic=False) if options.compile else model
+    if options.ddp:
+        forward, optimizer = distribute(forward, model, options)
 
     while True:
         ids = torch.randint(model.config.vocab_size, (options.batch_size, options.seq_len))
@@ -56,19 +91,26 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true", help="use bf16 autocast")
     parser.add_argument("--bf16-weights", action="store_true", help="hold weights and moments in bf16")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, on the loss too")
+    parser.add_argument("--ddp", type=Path, metavar="FILE", help="a new file through which the ranks meet")
+    parser.add_argument("--zero", action="store_true", help="shard the optimizer between the ranks")
+    parser.add_argument("--bf16-gradients", action="store_true", help="exchange gradients in bf16")
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
+    if options.ddp:
+        rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+        torch.distributed.init_process_group("gloo", f"file://{options.ddp}", rank=rank, world_size=ranks)
+        sys.stdout = open(os.devnull, "w") if rank else sys.stdout  # noqa: SIM115
     steps = train(options)
     if options.steps is not None:
         for step in itertools.islice(steps, options.steps):
             print(json.dumps(step), flush=True)
         return
-    for line in sys.stdin:
-        answer = list(itertools.islice(steps, int(line)))
+    for count in requests(options):
+        answer = list(itertools.islice(steps, count))
         torch.cuda.empty_cache()
         print(json.dumps(answer), flush=True)
 

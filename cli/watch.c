@@ -34,7 +34,6 @@ static void catch_signals(void)
     struct sigaction hangup;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
-    sigaction(SIGUSR1, &action, NULL); /* mpirun passes it on, and does not follow it with a kill */
     if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
         sigaction(SIGHUP, &action, NULL);
     /* Ctrl-C also ends a `| tee`, and that must not cost the checkpoint. */
