@@ -44,7 +44,13 @@ def train_isobit(options: argparse.Namespace, batch_size: int, ranks: bool) -> l
         data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
         run = {"model": options.model, "data": data, "out": Path(folder, "run"), "lr": 1e-4, "steps": steps}
         shape = {"batch_size": batch_size, "seq_len": SEQ_LEN, "threads": 1 if ranks else options.ranks}
-        command = [str(options.build / "isobit"), "train", "--json", "--device=cpu", *probe.flags(run | shape)]
+        command = [
+            str(options.build / "isobit"),
+            "train",
+            "--json",
+            "--device=cpu",
+            *probe.flags(run | shape),
+        ]
         return probe.run_trainer(mpirun(options) * ranks + command, {}).step_seconds[1:]
 
 

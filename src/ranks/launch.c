@@ -40,6 +40,6 @@ iso_status iso_ranks_join(iso_ranks **ranks)
     peers->link.close(&peers->link, true);
     return iso_fail(ISO_INVALID,
                     "%ld processes were started, but MPI finds %d; use the mpirun of the MPI that isobit was "
-                    "built with, or srun --mpi=pmix",
+                    "built with, srun --mpi=pmix, or --alone",
                     launched, count);
 }

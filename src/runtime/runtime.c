@@ -101,7 +101,7 @@ static iso_status open_parts(const iso_runtime_options *options, iso_runtime *ru
     if (runtime->ranks)
         ISO_TRY(iso_ranks_connect(runtime->ranks, runtime->backend));
     describe(runtime);
-    return add_helper(options, runtime);
+    return iso_ranks_agree(runtime->ranks, add_helper(options, runtime));
 }
 
 iso_status iso_runtime_open_among(const iso_runtime_options *options, iso_ranks *ranks, iso_runtime **runtime)

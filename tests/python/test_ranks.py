@@ -15,9 +15,19 @@ from test_dpo import pairs
 
 # Open MPI does not free all that it takes. tests/c/test_ranks.c looks for isobit's own leaks.
 ENVIRONMENT = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader"]
+MPIRUN = [
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "btl",
+    "self,vader",
+]
 # Otherwise mpirun waits a second between the signals with which it ends a job.
 MPIRUN += ["--mca", "odls_base_sigkill_timeout", "0"]
+UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount", "--uts"]
 # Steps have about ten bins, so some of the 8 groups have two.
 RECIPE = {"batch_size": 16, "seq_len": 128, "steps": 5, "eval_split": 0.1, "save_every": 2, "moments": "bf16"}
 
@@ -27,7 +37,10 @@ class Job:
 
     def __init__(self, train):
         self.train, self.started = train, None
-        self.recipe = RECIPE | {"data": write_ids(train.root / "long.jsonl", 128, longest=128), "device": "cpu"}
+        self.recipe = RECIPE | {
+            "data": write_ids(train.root / "long.jsonl", 128, longest=128),
+            "device": "cpu",
+        }
 
     def command(self, *ranks, out="shared", **settings):
         words = [*MPIRUN]
@@ -103,12 +116,15 @@ def test_gpu_and_cpu_ranks_mix(job, devices):
 
 @pytest.mark.slow
 def test_ranks_in_separate_network_namespaces(job):
-    unshare = ["unshare", "--user", "--map-root-user", "--net", "--mount", "--uts"]
-    links = "PATH=$PATH:/usr/sbin; ip link add type bridge && ip link add type veth && mount -t tmpfs none /run"
-    if job.run([*unshare, "sh", "-c", links]):
+    links = (
+        "PATH=$PATH:/usr/sbin; ip link add type bridge && ip link add type veth && mount -t tmpfs none /run"
+    )
+    if job.run([*UNSHARE, "sh", "-c", links]):
         pytest.skip(f"network namespaces cannot be made here: {job.result.stderr.strip()}")
     command = [job.train.isobit.path, *job.train.arguments("shared", **job.recipe, threads=1)]
-    assert job.run([*unshare, Path(__file__).with_name("namespaces.sh"), "3", *command]) == 0, job.result.stderr
+    assert job.run([*UNSHARE, Path(__file__).with_name("namespaces.sh"), "3", *command]) == 0, (
+        job.result.stderr
+    )
     run = job.train.root / "shared"
     assert snapshot(run) == snapshot(job.alone())
     received = [int(count) for count in re.findall(r"received (\d+) bytes", job.result.stdout)]
@@ -130,7 +146,11 @@ def test_a_run_resumes_at_another_number_of_ranks(job, saving, resuming):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", [{}, {"lora_rank": 4}], ids=["whole", "adapter"])
 def test_dpo_is_shared_and_resumed(job, tmp_path, adapter):
-    job.recipe |= {"data": write_jsonl(tmp_path / "pairs.jsonl", pairs("chat", 20)), "batch_size": 5, **adapter}
+    job.recipe |= {
+        "data": write_jsonl(tmp_path / "pairs.jsonl", pairs("chat", 20)),
+        "batch_size": 5,
+        **adapter,
+    }
     expected = snapshot(job.alone())
     run = job({}, {}, {})
     assert snapshot(run) == expected
@@ -191,10 +211,24 @@ def test_a_failure_is_reported_once(job):
     assert job.fails({}, {}).count("holds a run already") == 1
 
 
+@pytest.mark.slow
+def test_a_disk_that_fills_while_moments_are_gathered_ends_the_job(job, tmp_path):
+    sizes = {path.name: path.stat().st_size for path in job.alone().glob("checkpoints/step-000004/*")}
+    room = sum(sizes.values()) - sizes["moment2.safetensors"]
+    (tmp_path / "disk").mkdir()
+    small_disk = [*UNSHARE[:3], "--mount", "sh", "-c", f'mount -t tmpfs -o size={room} none "$0" && "$@"']
+    if job.run([*small_disk, tmp_path / "disk", "true"]):
+        pytest.skip(f"a file system cannot be mounted here: {job.result.stderr.strip()}")
+    assert job.run([*small_disk, tmp_path / "disk", *job.command({}, {}, out="disk/run")]) in (1, 2, 3)
+    assert re.search("moment..safetensors.*No space left", job.result.stderr)
+
+
 @pytest.mark.parametrize("launcher", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_a_launch_without_the_module_is_an_error_unless_alone(isobit, train, launcher):
     environment = {launcher: "2", "ISOBIT_MPI_MODULE": "/nonexistent/libisobit-mpi.so"}
-    assert "one of 2 ranks, but this build has no MPI" in isobit.fails(*train.arguments("run"), env=environment)
+    assert "one of 2 ranks, but this build has no MPI" in isobit.fails(
+        *train.arguments("run"), env=environment
+    )
     assert not (train.root / "run").exists()
     isobit(*train.arguments("run", alone=True), env=environment)
 
