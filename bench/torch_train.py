@@ -1,8 +1,8 @@
 """Times PyTorch's training steps, and prints each step's seconds as a line of JSON.
 
 It is a program of its own so that speed.py can choose its allocator and read its peak memory. Without
---steps, each line of input asks for a number of steps, and each line of output lists them. With --ddp it is one
-rank under mpirun, and the first reads and prints.
+--steps, each line of input asks for a number of steps, and each line of output lists them. With --ddp it is
+one rank under mpirun, and the first reads and prints.
 """
 
 import argparse

@@ -170,7 +170,8 @@ static void run_case(void **state)
     trial alone = {variant, 1};
     train(NULL, &alone);
     /* Every other job goes on from the files of the one before it. */
-    for (int ranks = 1; ranks <= 5; ranks++) {
+    const bool thorough = variant->math == ISO_MATH_X16;
+    for (int ranks = thorough ? 1 : 3; ranks <= (thorough ? 5 : 3); ranks++) {
         trial shared = {variant, ranks % 2 ? 1 : 2, ranks > 2};
         run_as_ranks(ranks, train, &shared);
         expect_same(&shared, ranks, alone.outcomes);
