@@ -17,8 +17,8 @@ enum {
 };
 
 /* Rows, as [slab][row][word] and then scales as [slab][row]. A slab is one block of a row pack, or one head
- * of a head pack or a cache. In x8 an int32 for each scale follows: what v_dot_bytes adds in excess when the
- * scale's cell is its first operand. */
+ * of a head pack or a cache. In a row pack an int32 for each scale follows: the excess that its cell
+ * adds to every sum, through Winograd's identity or through v_dot_bytes. */
 typedef struct {
     iso_word *words;
     float *scales;
@@ -52,7 +52,7 @@ static inline iso_word *iso_slab_excess(const iso_slabs *s, int slab, int row)
 }
 
 /* Column packs and weights, as [panel][word][32 of the free index] and then scales as [block][free index].
- * A weight has one block of scales. Those of an x8 column pack are followed by excesses, as a slab's are.
+ * A weight has one block of scales. Those of a column pack are followed by excesses, as a slab's are.
  *
  * Decoding is as fast as weight rows can be read, so in x16 those are narrowed. A block of a panel is a line
  * of exceptions, and then for each 16 words of each 16 lanes, 11 vectors in place of 16. An int16 of vector i
@@ -90,9 +90,8 @@ static inline iso_panels iso_panel_sizes(const iso_view *v)
     p.scale_blocks = tiled ? p.blocks : 1;
     p.panel_words = narrow ? p.blocks * ISO_LANES + p.depth * 2 * ISO_NARROW_BITS : p.depth * ISO_PANEL;
     const size_t panels = p.breadth / ISO_PANEL;
-    p.bytes =
-        (panels * p.panel_words + p.scale_blocks * p.breadth * (1 + (tiled && v->x8))) * sizeof(iso_word) +
-        narrow * panels * p.blocks * ISO_SPILL_EXCEPTIONS * sizeof(uint16_t);
+    p.bytes = (panels * p.panel_words + p.scale_blocks * p.breadth * (1 + tiled)) * sizeof(iso_word) +
+              narrow * panels * p.blocks * ISO_SPILL_EXCEPTIONS * sizeof(uint16_t);
     return p;
 }
 
@@ -150,7 +149,7 @@ static inline size_t iso_cpu_view_bytes(const iso_view *view)
     if (iso_has_panels(view->type))
         return iso_panel_sizes(view).bytes;
     const iso_slabs s = iso_slabs_of(view);
-    return s.slabs * s.rows * (s.width + 1 + view->x8) * sizeof(iso_word);
+    return s.slabs * s.rows * (s.width + 1 + (view->type == ISO_ROW_PACK)) * sizeof(iso_word);
 }
 
 #endif

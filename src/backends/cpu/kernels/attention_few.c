@@ -81,7 +81,7 @@ V_INLINE void load_square(const iso_word *from, int width, ptrdiff_t ahead, vec 
 {
     UNROLLED (int i = 0; i < ISO_LANES; i++, from += width) {
         square[i] = v_load(from);
-        __builtin_prefetch(from + ahead, 0, 2);
+        __builtin_prefetch(from + ahead);
     }
 }
 

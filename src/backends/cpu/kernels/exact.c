@@ -1,217 +1,225 @@
-/* Because integer sums are exact, they can be rearranged freely. Winograd's identity,
- *
- *     a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1,
- *
- * trades a multiplication for two additions, and its last two terms are shared by a whole row or column.
- * Applied to about two words in three, it keeps a core's adders and multipliers equally busy. */
+/* A block of a panel of b stays in the nearest cache while all rows of a pass by it, a few at a time. */
 #include "exact.h"
 
-/* In each strip, word w pairs with word w + 16 while w < PAIRS. */
-enum { PARTNER = ISO_STRIP_WORDS / 2, PAIRS = 11, LINE_WORDS = 16 };
+#include "winograd.h"
 
-/* One block of both operands, from the area's corner. */
-typedef struct {
-    const iso_word *a, *b; /* b as it is stored */
-    const float *a_scales, *b_scales;
-    size_t a_panel; /* words from one panel, or 32 rows, to the next */
-    int index, strips;
-    int strip_words; /* fewer than a strip's only in a very short sum, such as an adapter's */
-    bool fresh;
-    bool late; /* what is fetched for the next area from now on is still in the cache by then */
-} block;
+typedef enum { PLAIN, WINOGRAD, BYTES } method;
 
-typedef struct {
-    int32_t rows[ISO_BLOCK], cols[ISO_PANEL]; /* minus the shared terms */
-} corrections;
+enum {
+    ROUND = 4, /* words from one look at what is due to be fetched to the next */
+    FEW_ROWS = 64,
+};
 
-V_INLINE void winograd_step(const iso_word *a, int row_step, int word_step, const iso_word *b,
-                            vec sums[MICRO_ROWS][MICRO_VECS])
-{
-    vec b0[MICRO_VECS], b1[MICRO_VECS];
-    UNROLLED (int j = 0; j < MICRO_VECS; j++)
-        b0[j] = v_load(b + j * ISO_LANES), b1[j] = v_load(b + PARTNER * ISO_PANEL + j * ISO_LANES);
-    UNROLLED (int i = 0; i < MICRO_ROWS; i++) {
-        const vec a0 = v_set_int(a[i * row_step]), a1 = v_set_int(a[i * row_step + PARTNER * word_step]);
-        UNROLLED (int j = 0; j < MICRO_VECS; j++)
-            sums[i][j] = v_dot(sums[i][j], v_add_halves(a0, b1[j]), v_add_halves(a1, b0[j]));
-    }
-}
-
-/* Memory that the next block needs, fetched a little in each round of this one. */
+/* One block of a, from the area's first row, and one block of a panel of b. */
 typedef struct {
     const iso_word *a, *b;
+    const iso_word *a_excess,
+        *b_excess; /* what each row and column adds to its sums, if the method has that */
+    const float *a_scales;
+    const float *b_scales; /* a weight's come after the join, so they are NULL until the last block */
+    size_t a_panel;        /* words from one panel, or 32 rows, to the next */
+    int words;
+    bool fresh;
+    int wanted; /* lines of the next area that each pass fetches */
+} block;
+
+/* Fetches the next block of b evenly over the time of this one, however many rows pass by it. */
+typedef struct {
+    const char *at, *due;
+    int step;
+    const iso_word *a; /* the next block's, if it is to be fetched too */
 } fetcher;
 
-V_INLINE void join_micro(bool columns, const corrections *fix, const block *k, const iso_word *b, int row,
-                         int col, fetcher ahead, iso_tile_values tile)
+V_INLINE void fetch_due(fetcher *ahead, int rounds)
 {
-    const int row_step = columns ? 1 : ISO_BLOCK_WORDS, word_step = columns ? ISO_PANEL : 1;
+    for (ahead->due += rounds * ahead->step; ahead->at < ahead->due; ahead->at += LINE_BYTES)
+        __builtin_prefetch(ahead->at);
+}
+
+V_INLINE void multiply_round(bool bytes, int rows, const iso_word *a, int row_step, int word_step,
+                             const iso_word *b, vec sums[MICRO_ROWS][MICRO_VECS])
+{
+    UNROLLED (int w = 0; w < ROUND; w++, a += word_step, b += ISO_PANEL) {
+        if (!bytes)
+            v_multiply_step(true, rows, MICRO_VECS, a, row_step, b, sums);
+        vec across[MICRO_VECS];
+        UNROLLED (int j = 0; j < MICRO_VECS; j++)
+            across[j] = v_load(b + j * ISO_LANES);
+        UNROLLED (int i = 0; i < bytes * rows; i++)
+            UNROLLED (int j = 0; j < MICRO_VECS; j++)
+                sums[i][j] = v_dot_bytes(sums[i][j], v_set_int(a[i * row_step]), across[j]);
+    }
+}
+
+/* A weight's scales, or NULL, come after the join, and a column pack's go into it. */
+V_INLINE void join_sums(bool columns, int rows, int vecs, vec sums[][MICRO_VECS], const float *a_scales,
+                        const float *b_scales, bool fresh, float *c)
+{
+    static const float zeros[MICRO_ROWS * ISO_TILE_STRIDE];
+    const float *before = fresh ? zeros : c;
+    UNROLLED (int i = 0; i < rows; i++)
+        UNROLLED (int j = 0; j < vecs; j++) {
+            const vec scale =
+                columns ? v_mul(v_set(a_scales[i]), v_load(b_scales + j * ISO_LANES)) : v_set(a_scales[i]);
+            const int at = i * ISO_TILE_STRIDE + j * ISO_LANES;
+            v_store(c + at, v_fma(v_from_int(sums[i][j]), scale, v_load(before + at)));
+        }
+    if (columns || !b_scales)
+        return;
+    UNROLLED (int i = 0; i < rows; i++, c += ISO_TILE_STRIDE)
+        UNROLLED (int j = 0; j < vecs * ISO_LANES; j += ISO_LANES)
+            v_store(c + j, v_mul(v_load(c + j), v_load(b_scales + j)));
+}
+
+V_INLINE void join_micro(method how, bool columns, int rows, const block *k, int row, int col, fetcher *ahead,
+                         float *c)
+{
+    const int row_step = columns ? 1 : how == BYTES ? ISO_X8_BLOCK_WORDS : ISO_BLOCK_WORDS;
+    const int word_step = columns ? ISO_PANEL : 1, stride = how == WINOGRAD ? ISO_STRIP_WORDS : ROUND;
     const iso_word *a =
         k->a + (columns ? row / ISO_PANEL * k->a_panel + row % ISO_PANEL : (size_t)row * row_step);
-    const int words = k->strip_words;
+    const iso_word *b = k->b + col, *end = b + k->words * ISO_PANEL;
     vec sums[MICRO_ROWS][MICRO_VECS];
-    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
-        UNROLLED (int j = 0; j < MICRO_VECS; j++)
-            sums[i][j] = fix ? v_add_int(v_set_int(fix->rows[row + i]),
-                                         v_load(&fix->cols[col % ISO_PANEL + j * ISO_LANES]))
-                             : v_zero();
-    for (int strip = 0; strip < k->strips;
-         strip++, a += ISO_STRIP_WORDS * word_step, b += ISO_STRIP_WORDS * ISO_PANEL) {
-        for (int line = 0; line < MICRO_ROWS * MICRO_VECS / 4;
-             line++, ahead.a += LINE_WORDS, ahead.b += LINE_WORDS) {
-            __builtin_prefetch(ahead.a, 0, 2);
-            __builtin_prefetch(ahead.b, 0, 2);
-        }
-        if (!fix) {
-            TWICE_UNROLLED (int w = 0; w < words; w++)
-                v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + w * word_step, row_step, b + w * ISO_PANEL,
-                                sums);
-            continue;
-        }
-        ROLLED (int w = 0; w < PARTNER - PAIRS; w++)
-            UNROLLED (int half = 0; half < 2; half++) {
-                const int paired = w + half * (PARTNER - PAIRS), plain = PAIRS + w + half * PARTNER;
-                winograd_step(a + paired * word_step, row_step, word_step, b + paired * ISO_PANEL, sums);
-                v_multiply_step(true, MICRO_ROWS, MICRO_VECS, a + plain * word_step, row_step,
-                                b + plain * ISO_PANEL, sums);
+    UNROLLED (int j = 0; j < MICRO_VECS; j++) {
+        const vec start =
+            how == WINOGRAD ? v_sub_int(v_zero(), v_load(k->b_excess + col + j * ISO_LANES)) : v_zero();
+        UNROLLED (int i = 0; i < rows; i++)
+            sums[i][j] = how == PLAIN ? start : v_sub_int(start, v_set_int(k->a_excess[row + i]));
+    }
+    do {
+        fetch_due(ahead, stride / ROUND);
+        if (how == WINOGRAD)
+            multiply_strip(a, row_step, word_step, b, sums);
+        else
+            multiply_round(how == BYTES, rows, a, row_step, word_step, b, sums);
+        a += stride * word_step, b += stride * ISO_PANEL;
+    } while (b < end);
+    join_sums(columns, rows, MICRO_VECS, sums, k->a_scales + row, k->b_scales ? k->b_scales + col : NULL,
+              k->fresh, c + row * ISO_TILE_STRIDE + col);
+}
+
+V_INLINE void join_panel(method how, bool columns, const block *k, int rows, fetcher ahead, float *c)
+{
+    enum { A_WORDS = MICRO_ROWS * MICRO_VECS * ISO_LANES / 2 };
+    for (int col = 0; col < ISO_PANEL; col += MICRO_VECS * ISO_LANES)
+        for (int row = 0; row < rows; row += MICRO_ROWS) {
+            if (ahead.a) {
+                fetch_lines(ahead.a, how == BYTES ? A_WORDS / 2 : A_WORDS, false);
+                ahead.a += how == BYTES ? A_WORDS / 2 : A_WORDS;
             }
-        winograd_step(a + (PAIRS - 1) * word_step, row_step, word_step, b + (PAIRS - 1) * ISO_PANEL, sums);
-    }
-    const float *a_scales = k->a_scales + row, *b_scales = k->b_scales;
-    const bool fresh = k->fresh;
-    UNROLLED (int i = 0; i < MICRO_ROWS; i++)
-        UNROLLED (int j = 0; j < MICRO_VECS; j++)
-            v_join(columns, sums[i][j], a_scales[i], b_scales, col + j * ISO_LANES, fresh, tile[row + i]);
-}
-
-static void correct_panels(const iso_word *words, size_t panel_step, int count, int strips, int32_t *fix)
-{
-    for (int first = 0; first < count; first += ISO_PANEL, words += panel_step) {
-        vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
-        for (int strip = 0; strip < strips; strip++)
-            UNROLLED (int w = 0; w < PAIRS; w++)
-                UNROLLED (int j = 0; j < 2; j++) {
-                    const iso_word *at = words + (strip * ISO_STRIP_WORDS + w) * ISO_PANEL + j * ISO_LANES;
-                    sums[j][w % 2] = v_dot(sums[j][w % 2], v_load(at), v_load(at + PARTNER * ISO_PANEL));
-                }
-        UNROLLED (int j = 0; j < 2; j++)
-            v_store(fix + first + j * ISO_LANES, v_sub_int(v_sub_int(v_zero(), sums[j][0]), sums[j][1]));
-    }
-}
-
-static void correct_rows(const iso_word *words, int count, int strips, int32_t *fix)
-{
-    for (int first = 0; first < count; first += ISO_LANES) {
-        vec sums[ISO_LANES], total = v_zero();
-        UNROLLED (int i = 0; i < ISO_LANES; i++, words += ISO_BLOCK_WORDS) {
-            sums[i] = v_dot(v_zero(), v_load(words), v_load(words + PARTNER));
-            if (strips > 1)
-                sums[i] = v_dot(sums[i], v_load(words + ISO_STRIP_WORDS),
-                                v_load(words + ISO_STRIP_WORDS + PARTNER));
+            if (columns || how == WINOGRAD || rows - row > MICRO_ROWS / 2)
+                join_micro(how, columns, MICRO_ROWS, k, row, col, &ahead, c);
+            else if (rows - row > 2)
+                join_micro(how, false, MICRO_ROWS / 2, k, row, col, &ahead, c);
+            else if (how != BYTES || rows - row == 2)
+                join_micro(how, false, 2, k, row, col, &ahead, c);
+            else
+                join_micro(how, false, 1, k, row, col, &ahead, c);
+            fetch_some(&iso_wanted, k->wanted);
         }
-        v_transpose(sums);
-        UNROLLED (int w = 0; w < PAIRS; w++)
-            total = v_sub_int(total, sums[w]);
-        v_store(fix + first, total);
-    }
 }
 
-/* Each panel of b stays in the nearest cache while all rows of a pass by it. */
-V_INLINE void join_block(bool columns, bool winograd, const block *k, const block *next, const iso_panels *b,
-                         area at, iso_tile_values tile)
+static void join_panel_by(method how, bool columns, const block *k, int rows, const fetcher *ahead, float *c)
 {
-    corrections fix;
-    if (winograd && columns)
-        correct_panels(k->a, k->a_panel, at.rows, k->strips, fix.rows);
-    else if (winograd)
-        correct_rows(k->a, at.rows, k->strips, fix.rows);
-    for (int panel = 0, first = 0; first < at.cols; panel++, first += ISO_PANEL) {
-        wide_block wide;
-        const iso_word *words = iso_read_block(b, at.col + first, k->index, 0,
-                                               k->strips * ISO_ROUND_UP(k->strip_words, ISO_LANES), wide);
-        if (winograd)
-            correct_panels(words, 0, ISO_PANEL, k->strips, fix.cols);
-        fetcher ahead = {next->a + panel * next->a_panel, next->b + panel * b->panel_words};
-        for (int col = first; col < ISO_MIN(at.cols, first + ISO_PANEL); col += MICRO_VECS * ISO_LANES)
-            for (int row = 0; row < at.rows; row += MICRO_ROWS) {
-                join_micro(columns, winograd ? &fix : NULL, k, words + col - first, row, col, ahead, tile);
-                fetch_some(&iso_wanted, k->late ? MICRO_ROWS * MICRO_VECS : 0);
-                ahead.a += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
-                ahead.b += MICRO_ROWS * MICRO_VECS * LINE_WORDS / 2;
-            }
-    }
+    UNROLLED (int variant = 0; variant < 2 * (BYTES + 1); variant++)
+        if (variant == 2 * (int)how + columns && (HAS_WINOGRAD || how != WINOGRAD))
+            join_panel(variant / 2, variant % 2, k, rows, *ahead, c);
 }
 
-static block block_of(const iso_view *a, const iso_panels *b, area at, int n)
+/* The first operand, whichever its layout. */
+typedef struct {
+    bool columns;
+    iso_slabs slabs;
+    iso_panels panels;
+} operand;
+
+V_INLINE block block_of(const operand *a, int row, int n)
 {
-    block k = {
-        .b = iso_panel_block(b, at.col, n), .index = n, .strips = iso_block_words(b, n) / ISO_STRIP_WORDS};
-    if (a->type == ISO_ROW_PACK) {
-        const iso_slabs slabs = iso_slabs_of(a);
-        k.a = iso_slab_row(&slabs, n, at.row);
-        k.a_scales = iso_slab_scale(&slabs, n, at.row);
-        k.a_panel = (size_t)ISO_PANEL * ISO_BLOCK_WORDS;
-    } else {
-        const iso_panels panels = iso_panels_of(a);
-        k.a = iso_panel_block(&panels, at.row, n);
-        k.a_scales = panels.scales + n * panels.breadth + at.row;
-        k.a_panel = panels.panel_words;
-        k.b_scales = b->scales + n * b->breadth + at.col;
-    }
-    return k;
+    if (a->columns)
+        return (block){.a = iso_panel_block(&a->panels, row, n),
+                       .a_excess = iso_panel_excess(&a->panels, row, n),
+                       .a_scales = a->panels.scales + n * a->panels.breadth + row,
+                       .a_panel = a->panels.panel_words};
+    return (block){.a = iso_slab_row(&a->slabs, n, row),
+                   .a_excess = iso_slab_excess(&a->slabs, n, row),
+                   .a_scales = iso_slab_scale(&a->slabs, n, row),
+                   .a_panel = (size_t)ISO_PANEL * a->slabs.width};
 }
 
-/* With few rows the weights' memory is all that matters, so each panel is read from end to end. */
-static void join_few_rows(const iso_view *a, const iso_panels *b, area at, int first, int end, bool fresh,
-                          iso_tile_values tile)
+/* One row multiplies narrow weights as they are widened, in registers. */
+static void join_one_row(const iso_slabs *a, const iso_panels *b, area at, int first, int end, bool fresh,
+                         float *c)
 {
-    const iso_slabs slabs = iso_slabs_of(a);
     for (int col = 0; col < at.cols; col += ISO_PANEL)
-        for (int n = first; n < end; n++)
-            for (int row = 0; row < at.rows; row++) {
-                vec parts[2];
-                iso_multiply_narrow(b, at.col + col, n, iso_slab_row(&slabs, n, at.row + row), parts);
-                const vec scale = v_set(*iso_slab_scale(&slabs, n, at.row + row));
-                UNROLLED (int half = 0; half < 2; half++) {
-                    const int j = col + half * ISO_LANES;
-                    const vec joined =
-                        v_fma(parts[half], scale, fresh && n == first ? v_zero() : v_load(&tile[row][j]));
-                    v_store(&tile[row][j],
-                            n + 1 == end ? v_mul(joined, v_load(b->scales + at.col + j)) : joined);
-                }
-            }
+        for (int n = first; n < end; n++) {
+            vec parts[2];
+            iso_multiply_narrow(b, at.col + col, n, iso_slab_row(a, n, at.row), parts);
+            UNROLLED (int half = 0, j = col; half < 2; half++, j += ISO_LANES)
+                join_sums(false, 1, 1, (vec[][MICRO_VECS]){{parts[half]}}, iso_slab_scale(a, n, at.row),
+                          n + 1 == end ? b->scales + at.col + j : NULL, fresh && n == first, c + j);
+        }
+}
+
+static method method_for(const iso_cpu *cpu, const iso_view *a, int rows, int words)
+{
+    if (a->x8)
+        return BYTES;
+    return HAS_WINOGRAD && cpu->winograd && rows >= ISO_LANES && words >= ISO_STRIP_WORDS ? WINOGRAD : PLAIN;
+}
+
+/* With few rows, b's memory is what matters. Each panel is then read from end to end, and fetched two blocks
+ * ahead. With many, a block of a serves a sweep of all the area's panels, and after the last block comes,
+ * most often, the first of the next area along. */
+V_INLINE fetcher fetcher_for(const operand *a, const iso_panels *b, area at, int sweep, int col, int n,
+                             int step)
+{
+    const int panel = at.col + col, next = n + 1 < (int)b->blocks ? n + 1 : 0;
+    if (at.rows <= FEW_ROWS && !a->columns) {
+        const char *ahead = (const char *)iso_panel_block(b, panel, n + 2);
+        return (fetcher){ahead, ahead, step};
+    }
+    const int beside = panel + sweep < (int)b->breadth ? panel + sweep : col;
+    const char *ahead = (const char *)iso_panel_block(b, next ? panel : beside, next);
+    const block k = block_of(a, at.row, next);
+    return (fetcher){ahead, ahead, step, k.a + col / ISO_PANEL * k.a_panel};
 }
 
 void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first, int end,
                      bool fresh, iso_tile_values tile)
 {
-    const iso_panels panels = iso_panels_of(b);
     const bool columns = a->type == ISO_COLUMN_PACK;
-    if (panels.narrow && at.rows < 4) {
-        join_few_rows(a, &panels, at, first, end, fresh, tile);
+    const operand left = {columns, columns ? (iso_slabs){0} : iso_slabs_of(a),
+                          columns ? iso_panels_of(a) : (iso_panels){0}};
+    const iso_panels right = iso_panels_of(b);
+    if (right.narrow && at.rows == 1) {
+        join_one_row(&left.slabs, &right, at, first, end, fresh, tile[0]);
         return;
     }
-    const int strip_words = columns ? ISO_STRIP_WORDS : ISO_MIN(ISO_STRIP_WORDS, ISO_CEIL_DIV(a->cols, 2));
-    const bool winograd =
-        MICRO_VECS > 1 && cpu->winograd && at.rows >= ISO_LANES && strip_words == ISO_STRIP_WORDS;
-    for (int n = first; n < end; n++) {
-        block k = block_of(a, &panels, at, n);
-        k.fresh = fresh && n == first;
-        k.strip_words = strip_words;
-        k.late = n + 4 >= (int)panels.blocks;
-        if (!columns && n + 1 == end)
-            k.b_scales = panels.scales + at.col;
-        /* After the last block comes, most often, the first of the next area along. */
-        const area beside = {at.row, at.col + at.cols < (int)panels.breadth ? at.col + at.cols : 0};
-        const block next =
-            n + 1 < (int)panels.blocks ? block_of(a, &panels, at, n + 1) : block_of(a, &panels, beside, 0);
-        if (winograd && columns)
-            join_block(true, true, &k, &next, &panels, at, tile);
-        else if (winograd)
-            join_block(false, true, &k, &next, &panels, at, tile);
-        else if (columns)
-            join_block(true, false, &k, &next, &panels, at, tile);
-        else
-            join_block(false, false, &k, &next, &panels, at, tile);
-    }
+    /* Only a very short sum, such as an adapter's, has fewer words than a strip. */
+    const bool is_short = !columns && !a->x8 && a->cols < ISO_BLOCK / 2;
+    const int most_words = is_short ? ISO_CEIL_DIV(a->cols, 2 * ROUND) * ROUND : ISO_BLOCK_WORDS;
+    const method how = method_for(cpu, a, at.rows, most_words);
+    const int sweep = at.rows <= FEW_ROWS ? ISO_PANEL : ISO_ROUND_UP(at.cols, ISO_PANEL);
+    const int passes = ISO_CEIL_DIV(at.rows, MICRO_ROWS) * (ISO_PANEL / ISO_LANES / MICRO_VECS);
+    const int step = ISO_CEIL_DIV((int)(right.panel_words * sizeof(iso_word) * ROUND / right.depth), passes);
+    iso_word excess[ISO_PANEL];
+    wide_block wide;
+    for (int start = 0; start < at.cols; start += sweep)
+        for (int n = first; n < end; n++) {
+            block k = block_of(&left, at.row, n);
+            k.words = ISO_MIN(most_words, iso_block_words(&right, n)), k.fresh = fresh && n == first;
+            /* Anything fetched earlier would have left the cache again. */
+            k.wanted = n + 4 >= (int)right.blocks ? MICRO_ROWS * MICRO_VECS / (1 + a->x8) : 0;
+            const float *scales = right.scales + (columns ? n * right.breadth : 0);
+            for (int col = start, panel = at.col + col; col < start + sweep;
+                 col += ISO_PANEL, panel += ISO_PANEL) {
+                k.b = iso_read_block(&right, panel, n, 0, ISO_ROUND_UP(k.words, ISO_LANES), wide);
+                k.b_scales = columns || n + 1 == end ? scales + panel : NULL;
+                k.b_excess = columns ? iso_panel_excess(&right, panel, n) : excess;
+                if (how == WINOGRAD && !columns)
+                    find_panel_excess(k.b, k.words / ISO_STRIP_WORDS, excess);
+                const fetcher ahead = fetcher_for(&left, &right, at, sweep, col, n, step);
+                join_panel_by(how, columns, &k, at.rows, &ahead, &tile[0][col]);
+            }
+        }
 }

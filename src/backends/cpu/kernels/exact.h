@@ -9,14 +9,4 @@
 void iso_join_blocks(const iso_cpu *cpu, const iso_view *a, const iso_view *b, area at, int first, int end,
                      bool fresh, iso_tile_values tile);
 
-/* Joins a block's `sums` to the chains at c[col]. The scales of `columns` come with every block, and a
- * weight's after the last; until then they are NULL. */
-V_INLINE void v_join(bool columns, vec sums, float a_scale, const float *b_scales, int col, bool fresh,
-                     float *c)
-{
-    const vec scale = columns ? v_mul(v_set(a_scale), v_load(b_scales + col)) : v_set(a_scale);
-    const vec joined = v_fma(v_from_int(sums), scale, fresh ? v_zero() : v_load(c + col));
-    v_store(c + col, !columns && b_scales ? v_mul(joined, v_load(b_scales + col)) : joined);
-}
-
 #endif

@@ -2,7 +2,6 @@
 #include <stdatomic.h>
 
 #include "exact.h"
-#include "x8.h"
 
 void iso_read_joined(const iso_share *share, const iso_view *weight, area at, iso_tile_values tile)
 {
@@ -33,8 +32,6 @@ static void check_spot(const void *context, int task, const iso_worker *worker)
     iso_wanted.count = 0;
     if (share->joined)
         iso_read_joined(share, weight, at, *tile);
-    else if (x->x8)
-        iso_join_x8_blocks(x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, *tile);
     else
         iso_join_blocks(s->cpu, x, weight, at, 0, ISO_CEIL_DIV(x->cols, ISO_BLOCK), true, *tile);
     float *expected = share->spots + (size_t)task * s->height * ISO_PANEL;

@@ -35,7 +35,6 @@
 #define iso_gather ISA(iso_gather)
 #define iso_gather_grad ISA(iso_gather_grad)
 #define iso_join_blocks ISA(iso_join_blocks)
-#define iso_join_x8_blocks ISA(iso_join_x8_blocks)
 #define iso_kernels ISA(iso_kernels)
 #define iso_log_prob ISA(iso_log_prob)
 #define iso_log_prob_grad ISA(iso_log_prob_grad)

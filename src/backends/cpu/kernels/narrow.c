@@ -84,6 +84,17 @@ V_INLINE int lack_of(int exception)
     return (int16_t)(exception & 0xf000) / 2;
 }
 
+/* The next block's line is near by now, and tells whether its spill area is needed. */
+V_INLINE void fetch_next_spill(const iso_panels *p, int panel, int block)
+{
+    if (++block == (int)p->blocks)
+        block = 0, panel += ISO_PANEL;
+    const iso_exceptions next = iso_exceptions_of(p, panel, block);
+    for (int i = ISO_LINE_EXCEPTIONS; panel < (int)p->breadth && i < count_of(next);
+         i += LINE_BYTES / sizeof(iso_half))
+        __builtin_prefetch(iso_exception(next, i));
+}
+
 const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int first, int end, wide_block wide)
 {
     const iso_word *from = iso_panel_block(p, panel, block);
@@ -91,10 +102,13 @@ const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int fi
         return from;
     for (int group = first / 8; group < end / 8; group++) {
         vec words[ISO_LANES];
+        iso_word *to = wide + group / 2 * ISO_LANES * ISO_PANEL + group % 2 * ISO_LANES;
         widen_group(from + ISO_LANES + group * GROUP_WORDS, false, words);
-        UNROLLED (int i = 0; i < ISO_LANES; i++)
-            v_store(wide + (group / 2 * ISO_LANES + i) * ISO_PANEL + group % 2 * ISO_LANES, words[i]);
+        UNROLLED (int i = 0; i < ISO_LANES; i++, to += ISO_PANEL)
+            v_store(to, words[i]);
     }
+    if (end - first > ISO_LANES)
+        fetch_next_spill(p, panel, block);
     /* Exceptions outside the words asked for land on values that nobody reads. */
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
     for (int i = 0, count = count_of(list); i < count; i++)
@@ -107,9 +121,7 @@ void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_wo
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
     const iso_word *from = iso_panel_block(p, panel, block) + ISO_LANES;
     __builtin_prefetch(from + AHEAD - ISO_LANES);
-    /* The next block's line is near by now, and tells whether its spill area is needed. */
-    if (block + 1 < (int)p->blocks && list.line[2 * ISO_NARROW_BLOCK_WORDS] > ISO_LINE_EXCEPTIONS)
-        __builtin_prefetch(list.spill + ISO_SPILL_EXCEPTIONS);
+    fetch_next_spill(p, panel, block);
     vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
     int32_t lacks[ISO_PANEL] = {0};
     for (int i = 0, count = count_of(list); i < count; i++) {
@@ -125,6 +137,5 @@ void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_wo
                 sums[half][i % 2] = v_dot(sums[half][i % 2], v_set_int(row[first + i]), words[i]);
         }
     UNROLLED (int half = 0; half < 2; half++)
-        parts[half] =
-            v_from_int(v_add_int(v_add_int(sums[half][0], sums[half][1]), v_load(lacks + half * ISO_LANES)));
+        parts[half] = v_add_int(v_add_int(sums[half][0], sums[half][1]), v_load(lacks + half * ISO_LANES));
 }

@@ -1,7 +1,6 @@
 /* The three products of a linear layer, a tile at a time, with what follows them. */
 #include "exact.h"
 #include "ops/matmul.h"
-#include "x8.h"
 
 /* Reads a block of an f32 operand whose summed index runs along its rows, or else down its columns. */
 static void read_block(const iso_view *view, bool along, int first, int count, int k, int depth,
@@ -15,10 +14,6 @@ static void join(const iso_call *call, const iso_cpu *cpu, area at, int first, i
                  iso_tile_values c, iso_tile_values *tiles)
 {
     const iso_view *a = &call->in[0], *b = &call->in[1];
-    if (a->x8) {
-        iso_join_x8_blocks(a, b, at, first, end, fresh, c);
-        return;
-    }
     if (a->type != ISO_F32) {
         iso_join_blocks(cpu, a, b, at, first, end, fresh, c);
         return;

@@ -76,7 +76,7 @@ const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int fi
                                wide_block wide);
 void iso_write_block(const iso_panels *p, int panel, int block, const wide_block wide);
 
-/* The exact products of one row's block with the 32 rows of a narrow block. */
+/* The exact products of one row's block with the 32 rows of a narrow block, as integers. */
 void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_word *row, vec parts[2]);
 
 /* An area of a product, as iso_join_blocks would make it, from a helper's answer. */

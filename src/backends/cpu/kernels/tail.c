@@ -1,5 +1,6 @@
 /* The tail: a tile's addend, its f32 copy, and its row and column packs. */
 #include "rounding.h"
+#include "winograd.h"
 #include "x8.h"
 
 V_INLINE vec stored(vec halves, bool dithers, vec usable)
@@ -32,6 +33,9 @@ V_INLINE void pack_rows(const iso_slabs *pack, area at, iso_tile_values tile, bo
                                       noise_at(n, dithers, row, j + ISO_LANES));
                 v_store(words + j / 2, stored(v_narrow(a, b), dithers, v_set_int(usable[i])));
             }
+        if (HAS_WINOGRAD)
+            find_row_excess(iso_slab_row(pack, block, at.row + first), width / 2 / ISO_STRIP_WORDS,
+                            iso_slab_excess(pack, block, at.row + first));
     }
 }
 
@@ -57,6 +61,9 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
                     rounded(v_load(&tile[i + 1][j]), inverse[half], dithers, noise_at(n, dithers, i + 1, j));
                 v_store(words + half * ISO_LANES, stored(v_pair(a, b), dithers, usable[half]));
             }
+        if (HAS_WINOGRAD)
+            find_panel_excess(words - ISO_BLOCK_WORDS * ISO_PANEL, ISO_BLOCK_WORDS / ISO_STRIP_WORDS,
+                              iso_panel_excess(pack, at.col + first, at.row / ISO_BLOCK));
     }
 }
 

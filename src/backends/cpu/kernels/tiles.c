@@ -81,6 +81,13 @@ static void run_area(const void *context, int task, const iso_worker *worker)
     t->run(call, t->cpu, area_of(t, task), worker->scratch);
 }
 
+/* A single band of few areas, which leaves some thread a whole area behind. */
+static bool is_uneven(const tiling *t, int threads)
+{
+    return threads > 1 && t->rows <= t->height && area_count(t) < 8 * threads &&
+           t->cols % (t->width * threads);
+}
+
 void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
                    tile_kernel *run)
 {
@@ -91,8 +98,8 @@ void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols,
     const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
                                call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD ||
                                call->kind == ISO_OP_HEAD_NORM_GRAD;
-    const int wanted = 6 * (iso_pool_threads(cpu->pool) - 1);
-    while (area_count(&t) < wanted && !whole_rows && t.width > ISO_PANEL)
+    const int threads = iso_pool_threads(cpu->pool), wanted = 6 * (threads - 1);
+    while (!whole_rows && t.width > ISO_PANEL && (area_count(&t) < wanted || is_uneven(&t, threads)))
         t.width /= 2;
     while (area_count(&t) < wanted && !whole_columns && t.height > ISO_PANEL)
         t.height /= 2;

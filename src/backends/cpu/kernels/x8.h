@@ -1,16 +1,14 @@
-/* The packs and products of x8, and the vector forms of arith/rotation.h. */
+/* The packs of x8, and the vector forms of arith/rotation.h. */
 #ifndef ISO_CPU_X8_H
 #define ISO_CPU_X8_H
 
 #include "arith/rotation.h"
 #include "shared.h"
 
-/* As iso_pack_rows, which here spoils the tile, iso_pack_columns, iso_read_area and iso_join_blocks. */
+/* As iso_pack_rows, which here spoils the tile, iso_pack_columns and iso_read_area. */
 void iso_pack_x8_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
 void iso_pack_x8_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
 void iso_read_x8_area(const iso_view *pack, area at, iso_tile_values tile);
-void iso_join_x8_blocks(const iso_view *a, const iso_view *b, area at, int first, int end, bool fresh,
-                        iso_tile_values tile);
 
 /* The tasks of a call that packs a weight, 32 rows each, and of one that repacks it, 64 columns each. */
 iso_task iso_pack_x8_panel, iso_repack_x8_turn;
