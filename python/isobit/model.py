@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 # A call into the library scores about this many tokens, and Ctrl-C is seen between calls.
 _BATCH_TOKENS = 4096
-_DEFAULT_DRAFT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,14 @@ class Model(Closable):
         cache_tokens: int = 0,
         prefix_reuse: bool = True,
         draft: StrPath | None = None,
-        draft_tokens: int | None = None,
+        draft_tokens: int = lib.ISO_MAX_DRAFT,
         **machine: "Unpack[Machine]",
     ):
         self.runtime = Runtime(**machine)
         self._handle = self.runtime._handle
         arithmetic = {"math": choose("math", "MATH", math)}
         # Handles close from the last to the first, and the model's engine needs the draft until then.
-        drafter = self._open(resolve(draft), arithmetic).pointer if draft else ffi.NULL
+        drafter = self._open(resolve(draft), arithmetic).pointer if draft and draft_tokens else ffi.NULL
         lora, existing = (adapter, None) if isinstance(adapter, Lora) else (None, adapter)
         self._source = resolve(model, existing, skip_weights=init)
         self._model = self._open(self._source, arithmetic | {"init": init, "init_seed": seed}, lora)
@@ -97,8 +96,6 @@ class Model(Closable):
         self.num_parameters: int = info.parameters
         self.end_tokens: list[int] = [info.end_tokens[i] for i in range(info.end_token_count)]
 
-        if draft_tokens is None:
-            draft_tokens = _DEFAULT_DRAFT_TOKENS if draft else 0
         options = {
             "cache_tokens": cache_tokens,
             "no_prefix_reuse": not prefix_reuse,

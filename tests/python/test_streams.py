@@ -39,7 +39,11 @@ def model(make_model):
 
 def test_a_reply_depends_on_its_request_alone(make_model, model):
     expected = [model.generate(prompt, seed=seed, **EVERYTHING) for seed, prompt in enumerate(PROMPTS)]
-    engines = [{}, {"max_batch": 2, "prefix_reuse": False}, {"cache_tokens": 384, "draft_tokens": 3}]
+    engines = [
+        {},
+        {"max_batch": 2, "prefix_reuse": False, "draft_tokens": 0},
+        {"cache_tokens": 384, "draft_tokens": 3},
+    ]
     for options in [*engines, {"draft": make_model(seed=1)}, {"draft": make_model()}]:
         with package.Model(make_model(), **options) as other:
             replies = other.sample(PROMPTS, n=2, seed=range(len(PROMPTS)), **EVERYTHING)

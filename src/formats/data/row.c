@@ -114,10 +114,9 @@ static iso_status find_kind(const iso_data_options *options, json_t *row, row_ki
     return iso_fail(
         ISO_INVALID,
         "the row has %s, but needs \"text\", \"messages\", \"prompt\" and \"completion\", \"conversations\", "
-        "\"instruction\" and \"output\", \"chosen\" and \"rejected\", or \"input_ids\"; name other columns "
-        "with --text-column, or with "
+        "\"instruction\" and \"output\", %sor \"input_ids\"; name other columns with --text-column, or with "
         "--prompt-column and --completion-column",
-        columns);
+        columns, may_pair ? "\"chosen\" and \"rejected\", " : "");
 }
 
 iso_status iso_check_columns(const iso_data_options *options, json_t *row)
