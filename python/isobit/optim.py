@@ -16,7 +16,7 @@ class Optimizer(Closable):
     """Updates every parameter of one model that is not frozen. `lr` may be changed between steps."""
 
     def __init__(self, params: Iterable[Parameter], lr: float, moments: Moments, **options: Any):
-        self.lr, self._parameters = lr, list(params)
+        self.lr, self._parameters, self._norm = lr, list(params), ffi.new("double *")
         if not self._parameters or not all(isinstance(each, Parameter) for each in self._parameters):
             raise InvalidError("an optimizer takes a module's parameters(); groups are not implemented")
         self._net = net = self._parameters[0]._net
@@ -30,10 +30,11 @@ class Optimizer(Closable):
             self._handle = Handle("optimizer", pointer, lib.iso_optimizer_close, net.handle).close_with(self)
 
     def _check_parameters(self) -> None:
-        if any(each._net is not self._net for each in self._parameters):
-            raise InvalidError(
-                "the parameters have moved, or are of two models; make the optimizer after .to()"
-            )
+        for each in self._parameters:
+            if each._placed()[0] is not self._net:
+                raise InvalidError(
+                    "the parameters have moved, or are of two models; make the optimizer after .to()"
+                )
         if not self._net.frozen.issuperset(self._others):
             raise InvalidError(
                 "an optimizer updates the whole model; set requires_grad=False on what it leaves out"
@@ -42,11 +43,10 @@ class Optimizer(Closable):
     def step(self) -> float:
         """Updates the parameters and clears their gradients. Returns the gradient's norm before clipping."""
         self._check_parameters()
-        norm = ffi.new("double *")
         with self._handle.turn():
-            check(lib.iso_optimizer_step(self._handle.pointer, self.lr, norm))
+            check(lib.iso_optimizer_step(self._handle.pointer, self.lr, self._norm))
             self._net.version += 1
-        return float(norm[0])
+            return float(self._norm[0])
 
     def zero_grad(self) -> None:
         self._net.clear_gradients()

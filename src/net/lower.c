@@ -307,7 +307,7 @@ iso_status iso_net_lower(iso_net *net, iso_net_pass *pass)
     if (!l.vars)
         return iso_no_memory();
     g->math = net->math;
-    g->collects = true;
+    g->collects = pass->plan.skips_mirror = true;
     iso_var *result = net->vars.items[pass->result->index];
     pass->output = exported(&l, lower(&l, result, iso_last_size(result)));
     if (pass->backward)

@@ -163,6 +163,7 @@ static iso_status plan_update(iso_optimizer *o, iso_tensor **gradients)
     for (state *s = o->states.items; s < o->states.items + o->states.count; s++)
         if (s->planned)
             add_update(o, s, *gradients++, factor);
+    o->plan.skips_mirror = true;
     ISO_TRY(iso_plan_make(&o->plan, o->net->runtime));
     return iso_plan_load(&o->plan, NULL);
 }

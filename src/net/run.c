@@ -72,8 +72,9 @@ static iso_status fill_ids(const iso_port *port, const int32_t *from, int count,
     return ISO_OK;
 }
 
-static iso_status fill_input(const iso_port *port, const iso_net_batch *batch, void *to)
+static iso_status fill_input(iso_plan *plan, const iso_port *port, const iso_net_batch *batch)
 {
+    void *to = iso_plan_host(plan, port->tensor);
     const void *from;
     ISO_TRY(fed_values(batch, port->var, &from));
     const int count = batch->examples * port->var->size;
@@ -82,7 +83,7 @@ static iso_status fill_input(const iso_port *port, const iso_net_batch *batch, v
     else if (port->kind != ISO_PORT_FLOATS)
         return fill_ids(port, from, count, to);
     else if (!port->var->integers)
-        memcpy(to, from, count * sizeof(float));
+        iso_plan_feed(plan, port->tensor, from, count * sizeof(float));
     else
         for (int i = 0; i < count; i++)
             ((float *)to)[i] = (float)((const int32_t *)from)[i];
@@ -105,8 +106,10 @@ static void fill_runs(int tokens, int examples, iso_run *runs)
             *runs++ = (iso_run){example * tokens + at, ISO_MIN(ISO_RUN, tokens - at), at, tokens};
 }
 
-static iso_status fill_port(const iso_net *net, const iso_port *port, const iso_net_batch *batch, void *to)
+static iso_status fill_port(const iso_net *net, iso_plan *plan, const iso_port *port,
+                            const iso_net_batch *batch)
 {
+    void *to = iso_plan_host(plan, port->tensor);
     if (port->kind == ISO_PORT_AXIS)
         fill_axis(net, port->count, batch->examples, to);
     else if (port->kind == ISO_PORT_RUNS)
@@ -116,7 +119,7 @@ static iso_status fill_port(const iso_net *net, const iso_port *port, const iso_
     else if (port->kind == ISO_PORT_CONTINUES)
         *(float *)to = port->var->has_gradient;
     else if (port->kind != ISO_PORT_GRADIENT)
-        return fill_input(port, batch, to);
+        return fill_input(plan, port, batch);
     return ISO_OK;
 }
 
@@ -132,9 +135,9 @@ static iso_status prepare(iso_net *net, const iso_var *x, const iso_net_batch *b
         return iso_fail(ISO_INVALID, "the batch has %d examples, but needs at least 1", batch->examples);
     ISO_TRY(find_pass(
         net, (iso_net_pass){x, batch->training, backward, backward && net->targets, batch->examples}));
-    const iso_net_pass *pass = net->passes[0];
+    iso_net_pass *pass = net->passes[0];
     for (const iso_port *port = pass->ports.items; port < pass->ports.items + pass->ports.count; port++)
-        ISO_TRY(fill_port(net, port, batch, iso_plan_host(&pass->plan, port->tensor)));
+        ISO_TRY(fill_port(net, &pass->plan, port, batch));
     return ISO_OK;
 }
 

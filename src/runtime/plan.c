@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "graph/view.h"
 
 static bool runs_separately(const iso_plan *plan)
 {
@@ -55,6 +56,19 @@ void *iso_plan_host(const iso_plan *plan, const iso_tensor *t)
     return plan->mirror + plan->layout.offsets[t->index];
 }
 
+void iso_plan_feed(iso_plan *plan, const iso_tensor *t, const void *values, size_t bytes)
+{
+    const iso_view view = iso_plan_view(plan, t);
+    const bool in_place = plan->mirror == plan->arena && plan->runtime->dispatch != ISO_DISPATCH_COMPARE &&
+                          bytes == iso_reference_bytes(&view);
+    if (!in_place)
+        memcpy(iso_plan_host(plan, t), values, bytes);
+    for (size_t n = 0; n < plan->steps.count; n++)
+        for (int i = 0; i < ISO_INPUTS; i++)
+            if (plan->steps.items[n].node.in[i] == t)
+                plan->calls[n].in[i].data = in_place ? (void *)values : view.data;
+}
+
 static iso_call bind_step(const iso_plan *plan, size_t index)
 {
     const iso_step *step = &plan->steps.items[index];
@@ -80,7 +94,9 @@ iso_status iso_plan_load(iso_plan *plan, const iso_plan *lender)
     if (!borrows)
         ISO_TRY(iso_buffer_allocate(plan->runtime, plan->layout.bytes + ISO_ALIGNMENT, &plan->own_arena));
     plan->arena = borrows ? lender->arena : plan->own_arena.data;
-    plan->mirror = calloc(plan->layout.input_bytes + plan->layout.output_bytes + 1, 1);
+    plan->mirror = plan->skips_mirror && backend->host_memory
+                       ? plan->arena
+                       : calloc(plan->layout.input_bytes + plan->layout.output_bytes + 1, 1);
     plan->calls = calloc(plan->steps.count + 1, sizeof *plan->calls);
     plan->programs = calloc(program_count(plan) + 1, sizeof(iso_program *));
     if (!plan->mirror || !plan->calls || !plan->programs)
@@ -105,7 +121,8 @@ void iso_plan_free(iso_plan *plan)
     free(plan->programs);
     free(plan->part_starts);
     free(plan->calls);
-    free(plan->mirror);
+    if (plan->mirror != plan->arena)
+        free(plan->mirror);
     free(plan->layout.offsets);
     free(plan->layout.last_steps);
     free(plan->steps.items);
@@ -125,8 +142,9 @@ static iso_status run_part(iso_plan *plan, int part, bool sends, bool fetches)
 {
     iso_backend *backend = plan->runtime->backend;
     const size_t inputs = plan->layout.input_bytes, outputs = plan->layout.output_bytes;
+    const bool mirrors = plan->mirror != plan->arena;
     const size_t sent = plan->list ? plan->layout.offsets[plan->list->index] + plan->listed_bytes : inputs;
-    if (sends && sent)
+    if (mirrors && sends && sent)
         ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, sent));
     if (runs_separately(plan)) {
         for (int i = plan->part_starts[part]; i < plan->part_starts[part + 1]; i++)
@@ -135,7 +153,7 @@ static iso_status run_part(iso_plan *plan, int part, bool sends, bool fetches)
     } else if (plan->programs[part]) {
         ISO_TRY(backend->run(backend, plan->programs[part], NULL));
     }
-    return fetches && outputs
+    return mirrors && fetches && outputs
                ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
                : ISO_OK;
 }

@@ -15,6 +15,8 @@ typedef struct {
     const iso_tensor *pause; /* NULL, or an output that the host reads before it writes the last inputs */
     iso_tensor *list;        /* NULL, or the last input, of which only `listed_bytes` are sent */
     size_t listed_bytes;
+    bool skips_mirror; /* where it can, the host uses the arena itself; such a plan neither lends nor borrows
+                        */
     iso_runtime *runtime;
     iso_steps steps;
     iso_layout layout;
@@ -35,6 +37,8 @@ void iso_plan_free(iso_plan *plan);
 
 /* Where the host writes an input, or reads an output. */
 void *iso_plan_host(const iso_plan *plan, const iso_tensor *t);
+/* Gives a dense input its first `bytes`. They must last until the run, which may read them where they lie. */
+void iso_plan_feed(iso_plan *plan, const iso_tensor *t, const void *values, size_t bytes);
 iso_view iso_plan_view(const iso_plan *plan, const iso_tensor *t);
 
 /* Sends the inputs, runs one part and fetches the outputs. */

@@ -56,3 +56,28 @@ def test_windows():
 
         image = [2, inputs, *random.integers(13, 20, 2).tolist()]
         assert_agrees(function, random, [outputs, inputs, *kernel], [outputs], image)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "auto"])
+@pytest.mark.parametrize("odd", [0, np.inf, np.nan])
+def test_skipping_zeros_keeps_the_bits(isa, odd):
+    """Pooling leaves gradients that are mostly zeros, and zero times infinity must stay NaN."""
+
+    def function(f, weight, shift, x):
+        return f.max_pool2d(f.conv2d(x + shift, weight, None, *window), 3, 2, 1)
+
+    random = np.random.default_rng(1)
+    for trial in range(8):
+        kernel, stride, padding, dilation = (
+            tuple(random.integers(1, most, 2).tolist()) for most in (5, 3, 3, 3)
+        )
+        inputs, outputs = (16 * random.integers(1, 4, 2)).tolist()
+        window, image = (stride, padding, dilation), [3, inputs, *random.integers(8, 20, 2).tolist()]
+        weight, shift, x = (
+            random.standard_normal(shape, np.float32)
+            for shape in ([outputs, inputs, *kernel], image[1:], image)
+        )
+        (x, weight)[trial % 2].flat[random.integers(256)] = odd
+        Function(function, weight, shift).to("cpu", isa=isa, threads=3, dispatch="compare")(
+            x
+        ).mean().backward()

@@ -62,6 +62,7 @@ LAYERS = {
     "conv2d": functools.partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
     "wide_conv2d": functools.partial(F.conv2d, stride=2, padding=(1, 0)),
     "pooled_conv2d": lambda *operands: F.max_pool2d(F.conv2d(*operands, padding=1).relu(), 2),
+    "sparse_conv2d": lambda x, weight: F.max_pool2d(F.conv2d(x, weight, None, (2, 1), (2, 0), (1, 2)), 2),
     "max_pool2d": lambda x: F.max_pool2d(x, (3, 2), (2, 1), (1, 1)),
     "avg_pool2d": lambda x: F.avg_pool2d(x, (2, 3), padding=(0, 1)),
     "cnn": cnn,

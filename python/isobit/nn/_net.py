@@ -67,6 +67,7 @@ class Net:
         self.parameters: dict[str, Variable] = {}
         self.frozen: set[Variable] = set()
         self.dropouts: Counter[Variable] = Counter()  # of each variable, since the last run
+        self._batch, self._feeds = ffi.new("iso_net_batch *"), ffi.new("iso_feed[]", 0)
         self._built: dict[Hashable, Variable] = {}
 
     def build(self, function: str, arguments: tuple[Any, ...], copy: int = 0) -> Variable:
@@ -99,13 +100,16 @@ class Net:
             lib.iso_net_clear_gradients(self.handle.pointer)
 
     def run(
-        self, function: str, variable: Variable, feeds: Mapping[Variable, NDArray[Any]], result: Any
+        self, function: Any, variable: Variable, feeds: Mapping[Variable, NDArray[Any]], result: Any
     ) -> None:
-        rows = ffi.new(
-            "iso_feed[]", [(input.pointer, ffi.from_buffer(array)) for input, array in feeds.items()]
-        )
-        examples = len(next(iter(feeds.values()))) if feeds else 1
-        self.dropouts.clear()
-        # Dropout that is off is left out of the graph, and such a run must not use up a draw.
-        batch = ffi.new("iso_net_batch *", (examples, rows, len(feeds), variable.is_random))
-        self.call(function, variable, batch, result)
+        batch = self._batch
+        with self.handle.turn():
+            if len(feeds) > len(self._feeds):
+                batch.feeds = self._feeds = ffi.new("iso_feed[]", len(feeds))
+            examples = 1
+            for place, (input, array) in enumerate(feeds.items()):
+                self._feeds[place], examples = (input.pointer, ffi.from_buffer(array)), len(array)
+            # Dropout that is off is left out of the graph, and such a run must not use up a draw.
+            batch.examples, batch.feed_count, batch.training = examples, len(feeds), variable.is_random
+            self.dropouts.clear()
+            check(function(self.handle.pointer, variable.pointer, batch, result))

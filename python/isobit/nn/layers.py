@@ -27,22 +27,22 @@ def _filled(size: int, value: float) -> Parameter:
 
 class ModuleList(Module):
     def __init__(self, modules: Iterable[Module] = ()):
-        self._count = 0
+        self._names: list[str] = []
         for module in modules:
             self.append(module)
 
     def append(self, module: Module) -> None:
-        setattr(self, str(self._count), module)
-        self._count += 1
+        self._names.append(str(len(self)))
+        setattr(self, self._names[-1], module)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._names)
 
     def __getitem__(self, index: int) -> Any:
-        return getattr(self, str(range(self._count)[index]))
+        return getattr(self, self._names[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([getattr(self, str(index)) for index in range(self._count)])
+        return map(self.__dict__.__getitem__, self._names)
 
 
 class Sequential(ModuleList):

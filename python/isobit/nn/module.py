@@ -36,7 +36,7 @@ class Parameter(Tensor):
 
     def _declare(self, shape: tuple[int, ...], kind: int, scale: float, requires_grad: bool) -> None:
         self._shape, self._draw, self._requires_grad = Dims(shape), (kind, scale), requires_grad
-        self._place: tuple[Net, Variable] | None = None
+        self._place = None
         self._feeds, self._recipe = {}, None
 
     def _make_in(self, net: Net, name: str) -> Variable:
@@ -126,13 +126,14 @@ class Module:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """Arrays among the arguments become tensors."""
-        for value in (*inputs, *options.values()):
-            if _is_array(value):
-                given = (x._net for x in (*inputs, *options.values()) if isinstance(x, Tensor))
-                net = next(given, None) or self._placed()
-                inputs = tuple(as_tensor(net, x) if _is_array(x) else x for x in inputs)
-                options = {name: as_tensor(net, x) if _is_array(x) else x for name, x in options.items()}
-                break
+        if len(inputs) == 1 and not options:
+            (x,) = inputs
+            return self.forward(as_tensor(self._placed(), x) if _is_array(x) else x)
+        everything = (*inputs, *options.values())
+        if any(map(_is_array, everything)):
+            net = next((x._net for x in everything if isinstance(x, Tensor)), None) or self._placed()
+            inputs = tuple(as_tensor(net, x) if _is_array(x) else x for x in inputs)
+            options = {name: as_tensor(net, x) if _is_array(x) else x for name, x in options.items()}
         return self.forward(*inputs, **options)
 
     def _members(

@@ -17,7 +17,7 @@ Feeds = dict[Variable, NDArray[Any]]
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
-    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+    if not isinstance(values, np.ndarray) and hasattr(values, "__dlpack__"):
         return np.from_dlpack(values)
     return np.asarray(values)
 
@@ -25,10 +25,14 @@ def to_numpy(values: Any) -> NDArray[Any]:
 def _to_batch(values: Any) -> NDArray[Any]:
     """A copy, since the caller may reuse its array before the graph runs."""
     array = to_numpy(values)
-    if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "fiu":
+    kind = array.dtype.kind
+    if array.ndim == 0 or array.size == 0 or kind not in "fiu":
         raise InvalidError(f"an input must be a batch of numbers, not {array.dtype} of shape {array.shape}")
-    batch = array.astype(np.float32 if array.dtype.kind == "f" else np.int32, order="C")
-    if array.dtype.kind != "f" and (batch != array).any():
+    if kind == "f":
+        return array.astype(np.float32, "C")
+    batch = array.astype(np.int32, "C")
+    # Going back costs less than a comparison, but would hide an unsigned number that wraps.
+    if batch.astype(array.dtype).tobytes() != array.tobytes() or (kind == "u" and batch.min() < 0):
         raise InvalidError("an input of integers must fit in 32 bits")
     return batch
 
@@ -37,6 +41,7 @@ class Tensor:
     """A value still to be computed. Its first dimension is the batch, unless only parameters make it."""
 
     __array_ufunc__ = None  # so that array + tensor comes here
+    _place: tuple[Net, Variable] | None = None  # of a parameter
 
     def __init__(self, net: Net, variable: Variable, feeds: Feeds, recipe: tuple[Any, ...] | None = None):
         self._net, self._variable, self._feeds, self._recipe = net, variable, feeds, recipe
@@ -71,7 +76,7 @@ class Tensor:
         """Computes the values, into a new array."""
         self._check_fresh()
         result = np.empty(self.shape, np.float32)
-        self._net.run("iso_net_run", self._variable, self._feeds, buffer(result))
+        self._net.run(lib.iso_net_run, self._variable, self._feeds, buffer(result))
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -99,7 +104,11 @@ class Tensor:
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         """One size may be -1. The batch must stay as it is."""
-        sizes = [n for part in shape for n in (part if isinstance(part, Sequence) else [part])]
+        sizes = [
+            n
+            for part in shape
+            for n in (part if not isinstance(part, int) and isinstance(part, Sequence) else [part])
+        ]
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = math.prod(self.shape) // -math.prod(sizes)
         if self._feeds and sizes[:1] != [self.shape[0]]:
@@ -109,6 +118,9 @@ class Tensor:
     view = reshape
 
     def flatten(self, start_dim: int) -> "Tensor":
+        sizes = self._variable.sizes
+        if 0 < start_dim < len(sizes):
+            return apply("reshape", self, Dims((*sizes[:start_dim], math.prod(sizes[start_dim:]))))
         return self.reshape(*self.shape[:start_dim], -1)
 
     def transpose(self, dim0: int, dim1: int) -> "Tensor":
@@ -245,8 +257,32 @@ def _join(name: str, net: Net, arguments: Sequence[Any], feeds: Feeds) -> tuple[
     return with_tensors, with_variables
 
 
+def _apply_plainly(name: str, arguments: tuple[Any, ...], copy: int) -> Tensor | None:
+    """The usual op, in few steps: on one tensor, and then parameters, settings or a batch of targets."""
+    first = arguments[0]
+    if type(first) is not Tensor or first._version != first._net.version:
+        return None
+    net, feeds, key = first._net, first._feeds, [first._variable]
+    for value in arguments[1:]:
+        if isinstance(value, Tensor):
+            if not value._place or value._place[0] is not net:
+                return None
+            value = value._place[1]
+        elif type(value) is Variables:
+            return None
+        elif type(value) is np.ndarray:
+            if len(arguments) > 2 or not feeds or len(value) != first.shape[0]:
+                return None
+            targets = _input(net, value, feeds)
+            arguments, feeds, value = (first, targets), feeds | targets._feeds, targets._variable
+        key.append(value)
+    return Tensor(net, net.build("iso_nn_" + name, tuple(key), copy), feeds, (name, arguments, copy))
+
+
 def apply(name: str, *arguments: Any, copy: int = 0) -> Tensor:
     """Calls iso_nn_<name>."""
+    if (result := _apply_plainly(name, arguments, copy)) is not None:
+        return result
     first = next(_tensors_in(arguments), None)
     if first is None:
         raise TypeError(
@@ -276,7 +312,7 @@ class Loss:
         """Adds this batch to the gradients, those of the mean over all batches since the last step."""
         losses, value = self._losses, ffi.new("double *")
         losses._check_fresh()
-        losses._net.run("iso_net_backward", losses._variable, losses._feeds, value)
+        losses._net.run(lib.iso_net_backward, losses._variable, losses._feeds, value)
         self._value = value[0]
 
     def item(self) -> float:

@@ -11,7 +11,7 @@
 #include "base/array.h"
 #include "base/error.h"
 
-enum { LINE = 64, WORTH_SHARING = 1 << 14, SPINS = 256, YIELDS = 2000 };
+enum { LINE = 64, SPINS = 256, YIELDS = 2000 };
 
 typedef struct {
     _Alignas(LINE) atomic_uint_least64_t stretch; /* the end in the high half, the next task in the low */
@@ -102,7 +102,7 @@ static void start_round(iso_pool *pool)
 
 void iso_pool_run(iso_pool *pool, int count, size_t values, iso_task *task, const void *context)
 {
-    if (count < 2 || pool->threads == 1 || values < WORTH_SHARING) {
+    if (count < 2 || pool->threads == 1 || values < ISO_WORTH_SHARING) {
         for (int i = 0; i < count; i++)
             task(context, i, &pool->members[0].worker);
         return;
@@ -118,6 +118,11 @@ void iso_pool_run(iso_pool *pool, int count, size_t values, iso_task *task, cons
     work(&pool->members[0]);
     for (int waited = 0; pool->unfinished; waited += waited < SPINS)
         relax(waited);
+}
+
+bool iso_pool_starts_at(const iso_pool *pool, int count, int task)
+{
+    return ISO_CEIL_DIV((int64_t)task * pool->threads, count) * count / pool->threads == task;
 }
 
 static iso_status start_members(iso_pool *pool, size_t scratch_bytes)

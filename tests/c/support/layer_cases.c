@@ -100,10 +100,22 @@ static iso_var *wide_conv2d(layer_trial *t)
     return iso_nn_conv2d(t->net, x, weight, NULL, (iso_window){.stride = {2, 2}, .padding = {1, 0}});
 }
 
-/* Several bands of lines, and a gradient that is mostly zeros. */
+/* Zeros to skip in windows of an awkward shape. */
+static iso_var *sparse_conv2d(layer_trial *t)
+{
+    const int height = few(t, 9);
+    iso_var *x = FLOATS(B, 32, height, few(t, 9)), *weight = FLOATS(16, 32, 4, 2);
+    x = iso_nn_conv2d(t->net, x, weight, NULL,
+                      (iso_window){.stride = {2, 1}, .padding = {2, 0}, .dilation = {1, 2}});
+    return iso_nn_max_pool2d(t->net, x, (iso_window){{2, 2}});
+}
+
+/* Several bands of lines, and a gradient that is mostly zeros. The larger size has whole vectors of channels.
+ */
 static iso_var *pooled_conv2d(layer_trial *t)
 {
-    const int channels = few(t, t->largest / 12), height = few(t, 24), outputs = 40 + 5 * few(t, 0);
+    const int channels = t->largest > 100 ? 16 : few(t, 1), height = few(t, 24);
+    const int outputs = t->largest > 100 ? 48 : few(t, 40);
     iso_var *x = FLOATS(B, channels, height, few(t, 14)), *weight = FLOATS(outputs, channels, 3, 3);
     x = iso_nn_conv2d(t->net, x, weight, FLOATS(outputs), (iso_window){.padding = {1, 1}});
     return iso_nn_max_pool2d(t->net, iso_nn_relu(t->net, x), (iso_window){{2, 2}});
@@ -294,6 +306,7 @@ const layer_case layer_cases[] = {
                    .max_grad_norm = 0.5}},
     {"wide_conv2d", wide_conv2d},
     {"pooled_conv2d", pooled_conv2d},
+    {"sparse_conv2d", sparse_conv2d},
 };
 
 const int layer_case_count = ISO_COUNT(layer_cases);

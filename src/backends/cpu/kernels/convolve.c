@@ -1,22 +1,8 @@
-/* Direct convolution. A thread copies a band of an image, with its zeros, to where any value of any window
- * is at the window's offset plus the value's. The filters' gradient is the same sum with those two swapped.
- */
-#include "ops/convolve.h"
-#include "shared.h"
+/* Direct convolution. The filters' gradient is the same sum, with the two kinds of offset swapped. */
+#include "bands.h"
 
 /* With one vector across, the registers hold more rows. */
 enum { BAND_VALUES = 1 << 13, TALL_ROWS = MICRO_ROWS * 3 / 2 };
-
-typedef struct {
-    const iso_call *call;
-    const iso_convolution *c;
-    int lines, bands;      /* the most lines of the result in a band, and the bands of an example */
-    int pixels, depth;     /* the most windows in a band, and the values in each */
-    int width;             /* values in a line of the copy */
-    size_t stretch;        /* from one thread's copy to the next */
-    int *windows, *within; /* the two kinds of offset */
-    float *copies;
-} banding;
 
 /* The least position that a place's window covers. */
 static int least_position(const iso_slide *s, int place)
@@ -38,7 +24,14 @@ static banding measure_bands(const iso_call *call)
     b.pixels = b.lines * c->across.places;
     b.depth = iso_window_depth(c);
     b.width = positions_under(&c->across, c->across.places) * c->channels;
-    b.stretch = ISO_ROUND_UP((size_t)positions_under(&c->down, b.lines) * b.width, AHEAD) + AHEAD;
+    const size_t copied = (size_t)positions_under(&c->down, b.lines) * b.width;
+    const bool is_dw = call->kind == ISO_OP_CONVOLVE_DW;
+    /* Skipping pays where a value of dy meets several whole vectors. */
+    b.may_skip = c->outputs % ISO_LANES == 0 && c->down.taps * c->across.taps >= 4 &&
+                 (is_dw ? c->channels % ISO_LANES == 0 : c->down.dilation < 0 && c->channels <= 64);
+    const size_t sums = is_dw ? (size_t)b.depth * c->outputs : 2 * copied / c->channels * c->outputs;
+    b.copied = ISO_ROUND_UP(copied, AHEAD);
+    b.stretch = b.copied + ISO_ROUND_UP(b.may_skip * sums, AHEAD) + AHEAD;
     return b;
 }
 
@@ -78,6 +71,11 @@ V_INLINE void copy_values(float *to, const float *from, int count)
 {
     for (int i = 0; i < count; i += ISO_LANES)
         v_store_some(to + i, v_load_some(from + i, count - i), count - i);
+}
+
+static float *sums_of(const banding *b, const iso_worker *worker)
+{
+    return b->copies + worker->index * b->stretch + b->copied;
 }
 
 /* Copies what `count` lines of the result cover. They are in one example. */
@@ -160,9 +158,14 @@ static void convolve_band(const void *context, int task, const iso_worker *worke
     const iso_convolution *c = b->c;
     const int first = task % b->bands * b->lines, count = ISO_MIN(b->lines, c->down.places - first);
     const int line = task / b->bands * c->down.places + first;
-    weigh(&(weighing){copy_band(b, line, count, worker), b->call->in[1].data, b->call->in[2].data, b->windows,
-                      b->within, count * c->across.places, c->outputs, b->depth,
-                      .result = (float *)b->call->out[0].data + line * c->across.places * c->outputs});
+    const int rows = positions_under(&c->down, count);
+    const float *copy = copy_band(b, line, count, worker);
+    float *y = (float *)b->call->out[0].data + line * c->across.places * c->outputs;
+    if (b->may_skip && iso_is_mostly_zeros(copy, rows * b->width))
+        iso_scatter_band(b, copy, rows, count, sums_of(b, worker), y);
+    else
+        weigh(&(weighing){copy, b->call->in[1].data, b->call->in[2].data, b->windows, b->within,
+                          count * c->across.places, c->outputs, b->depth, .result = y});
 }
 
 /* In vectors. */
@@ -173,7 +176,8 @@ static size_t work_in(const banding *b, const iso_view *y)
 
 void iso_convolve_bands(const iso_call *call, const iso_cpu *cpu)
 {
-    const banding b = open_bands(call, cpu);
+    banding b = open_bands(call, cpu);
+    b.may_skip = b.may_skip && iso_is_all_finite(call->in[1].data, call->in[1].cols);
     const int examples = iso_convolved_lines(b.c, &call->out[0]) / b.c->down.places;
     iso_pool_run(cpu->pool, examples * b.bands, work_in(&b, &call->out[0]), convolve_band, &b);
 }
@@ -188,22 +192,47 @@ static void add_pixels(const float *dy, int pixels, int cols, float *sums)
     }
 }
 
+static const float *gradient_at(const banding *b, int line)
+{
+    return (const float *)b->call->in[1].data + line * b->c->across.places * b->c->outputs;
+}
+
+static bool skips_zeros(const banding *b, int first, int end)
+{
+    const iso_convolution *c = b->c;
+    const int size = c->down.size * c->across.size * c->channels, example = first / c->down.places;
+    return b->may_skip && first < end &&
+           iso_is_mostly_zeros(gradient_at(b, first), (end - first) * c->across.places * c->outputs) &&
+           iso_is_all_finite((const float *)b->call->in[0].data + example * size,
+                             (ISO_CEIL_DIV(end, c->down.places) - example) * size);
+}
+
 static void sum_part(const void *context, int part, const iso_worker *worker)
 {
     const banding *b = context;
     const iso_convolution *c = b->c;
-    const iso_view *out = b->call->out;
-    const int lines = iso_convolved_lines(c, &b->call->in[1]), end = iso_part_start(lines, part + 1);
-    for (int i = 0; i < 2; i++)
-        memset(iso_row(&out[i], part), 0, out[i].cols * sizeof(float));
-    for (int line = iso_part_start(lines, part), count; line < end; line += count) {
+    const int lines = iso_convolved_lines(c, &b->call->in[1]), size = b->depth * c->outputs;
+    const int first = iso_part_start(lines, part), end = iso_part_start(lines, part + 1);
+    const bool skips = skips_zeros(b, first, end);
+    float *result = iso_row(&b->call->out[0], part);
+    float *chains = memset(skips ? sums_of(b, worker) : result, 0, size * sizeof *chains);
+    float *bias = memset(iso_row(&b->call->out[1], part), 0, c->outputs * sizeof *bias);
+    for (int line = first, count; line < end; line += count) {
         count = ISO_MIN(ISO_MIN(b->lines, end - line), c->down.places - line % c->down.places);
         const int pixels = count * c->across.places;
-        const float *dy = (const float *)b->call->in[1].data + line * c->across.places * c->outputs;
-        weigh(&(weighing){copy_band(b, line, count, worker), dy, NULL, b->within, b->windows, b->depth,
-                          c->outputs, pixels, true, iso_row(&out[0], part)});
-        add_pixels(dy, pixels, c->outputs, iso_row(&out[1], part));
+        const float *dy = gradient_at(b, line), *copy = copy_band(b, line, count, worker);
+        if (skips)
+            iso_gather_band(b, copy, dy, pixels, chains);
+        else
+            weigh(&(weighing){copy, dy, NULL, b->within, b->windows, b->depth, c->outputs, pixels, true,
+                              chains});
+        add_pixels(dy, pixels, c->outputs, bias);
     }
+    if (!skips)
+        return;
+    for (int i = 0; i < size; i += ISO_LANES)
+        v_store(chains + i, v_add(v_load(chains + i), v_zero()));
+    iso_transpose(chains, b->depth, c->outputs, b->depth, result, c->outputs);
 }
 
 void iso_convolve_dw(const iso_call *call, const iso_cpu *cpu)

@@ -2,11 +2,11 @@
 #include "ops/expression.h"
 #include "shared.h"
 
-enum { CHUNK = 24 };
+enum { CHUNK = 24, CHUNK_VALUES = CHUNK * ISO_LANES, TASK_VALUES = 32 * CHUNK_VALUES };
 
 typedef union {
     vec vectors[CHUNK];
-    float lanes[CHUNK * ISO_LANES];
+    float lanes[CHUNK_VALUES];
 } chunk;
 
 _Static_assert(ISO_MAX_TERMS * sizeof(chunk) <= (ISO_WORKER_TILES - 1) * sizeof(iso_tile_values),
@@ -22,12 +22,12 @@ static void load_operand(const iso_view *operand, area at, vec *to)
             *to++ = repeats ? v_set(*from) : v_load_some(from + j, at.cols - j);
 }
 
-static void draw_noise(area at, int cols, const vec *key, vec *to)
+static void draw_noise(area at, int cols, const float *key, vec *to)
 {
     for (int i = 0; i < at.rows; i++)
-        for (int j = 0; j < at.cols; j += ISO_LANES) {
+        for (int j = 0; j < at.cols; j += ISO_LANES, key += ISO_LANES) {
             const vec place = v_count_from((uint32_t)(at.row + i) * cols + at.col + j);
-            const vec bits = v_shift_right(v_hash(v_xor(v_hash(place), *key++)), 8);
+            const vec bits = v_shift_right(v_hash(v_xor(v_hash(place), v_load(key))), 8);
             *to++ = v_mul(v_from_int(bits), v_set(0x1p-24f));
         }
 }
@@ -98,13 +98,38 @@ V_INLINE vec v_term(int kind, vec a, vec b, vec c)
     }
 }
 
-static void compute_term(iso_term term, const chunk *values, int count, chunk *to)
+/* `places` says where each earlier term's values are. */
+static void compute_term(iso_term term, const float *const *places, int count, float *to)
 {
-    const chunk *a = &values[term.of[0]], *b = &values[term.of[1]], *c = &values[term.of[2]];
+    const float *a = places[term.of[0]], *b = places[term.of[1]], *c = places[term.of[2]];
+    for (int i = 0; term.kind == ISO_TERM_LOG2 && i < count; i++)
+        to[i] = iso_any_log2(a[i]);
     /* Unrolling gives each kind a loop of its own. */
     UNROLLED (int kind = ISO_TERM_SQRT; kind <= ISO_TERM_WHERE; kind++)
-        for (int i = 0; kind == term.kind && i < count; i++)
-            to->vectors[i] = v_term(kind, a->vectors[i], b->vectors[i], c->vectors[i]);
+        for (int i = 0; kind == term.kind && kind != ISO_TERM_LOG2 && i < count; i += ISO_LANES)
+            v_store(to + i, v_term(kind, v_load(a + i), v_load(b + i), v_load(c + i)));
+}
+
+/* Fills in the numbers, and gives each term its own chunk. */
+static void open_terms(const iso_expression *e, chunk *values, const float **places)
+{
+    for (int n = 0; n < e->count; n++) {
+        places[n] = values[n].lanes;
+        for (int i = 0; e->terms[n].kind == ISO_TERM_NUMBER && i < CHUNK; i++)
+            values[n].vectors[i] = v_set(e->terms[n].number);
+    }
+}
+
+/* Any term but a number. */
+static void fill_term(const iso_call *call, int n, area band, const float *const *places, chunk *values)
+{
+    const iso_term term = call->attrs.expression->terms[n];
+    if (term.kind == ISO_TERM_OPERAND)
+        load_operand(&call->in[term.of[0]], band, values[n].vectors);
+    else if (term.kind == ISO_TERM_NOISE)
+        draw_noise(band, iso_result(call)->cols, places[term.of[0]], values[n].vectors);
+    else if (term.kind != ISO_TERM_NUMBER)
+        compute_term(term, places, band.rows * ISO_ROUND_UP(band.cols, ISO_LANES), values[n].lanes);
 }
 
 static void expression_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -112,24 +137,13 @@ static void expression_area(const iso_call *call, const iso_cpu *cpu, area at, i
     (void)cpu;
     const iso_expression *e = call->attrs.expression;
     chunk *values = (chunk *)tiles[1];
-    const int across = ISO_CEIL_DIV(at.cols, ISO_LANES), height = CHUNK / across;
-    for (int n = 0; n < e->count; n++)
-        for (int i = 0; e->terms[n].kind == ISO_TERM_NUMBER && i < CHUNK; i++)
-            values[n].vectors[i] = v_set(e->terms[n].number);
+    const float *places[ISO_MAX_TERMS];
+    const int height = CHUNK / ISO_CEIL_DIV(at.cols, ISO_LANES);
+    open_terms(e, values, places);
     for (int first = 0; first < at.rows; first += height) {
         const area band = {at.row + first, at.col, ISO_MIN(height, at.rows - first), at.cols};
-        for (int n = 0; n < e->count; n++) {
-            const iso_term term = e->terms[n];
-            if (term.kind == ISO_TERM_OPERAND)
-                load_operand(&call->in[term.of[0]], band, values[n].vectors);
-            else if (term.kind == ISO_TERM_NOISE)
-                draw_noise(band, iso_result(call)->cols, values[term.of[0]].vectors, values[n].vectors);
-            else if (term.kind == ISO_TERM_LOG2)
-                for (int i = 0; i < band.rows * across * ISO_LANES; i++)
-                    values[n].lanes[i] = iso_any_log2(values[term.of[0]].lanes[i]);
-            else if (term.kind != ISO_TERM_NUMBER)
-                compute_term(term, values, band.rows * across, &values[n]);
-        }
+        for (int n = 0; n < e->count; n++)
+            fill_term(call, n, band, places, values);
         const vec *result = values[e->count - 1].vectors;
         for (int i = 0; i < band.rows; i++)
             for (int j = 0; j < at.cols; j += ISO_LANES)
@@ -138,9 +152,54 @@ static void expression_area(const iso_call *call, const iso_cpu *cpu, area at, i
     iso_finish(call, at, tiles[0]);
 }
 
+/* Without a tail or a repeated row or column, the values are just one long row. */
+static bool is_flat(const iso_call *call)
+{
+    const iso_view *y = &call->out[0];
+    bool flat = !call->in[ISO_ADDEND].type && !call->out[ISO_ROWS].type && !call->out[ISO_COLUMNS].type;
+    for (const iso_view *x = call->in; x < call->in + ISO_MAX_OPERANDS; x++)
+        flat &= x->rows * x->cols <= 1 || (x->rows == y->rows && x->cols == y->cols);
+    return flat;
+}
+
+/* Whole chunks of the operands are read where they lie, and the last term goes straight to the result. */
+static void evaluate_stretch(const void *context, int task, const iso_worker *worker)
+{
+    const iso_call *call = context;
+    const iso_expression *e = call->attrs.expression;
+    const int last = e->count - 1,
+              end = ISO_MIN((task + 1) * TASK_VALUES, iso_live(&call->out[0]) * call->out[0].cols);
+    chunk *values = worker->scratch;
+    const float *places[ISO_MAX_TERMS];
+    open_terms(e, values, places);
+    for (int at = task * TASK_VALUES; at < end; at += CHUNK_VALUES) {
+        const area band = {0, at, 1, ISO_MIN(CHUNK_VALUES, end - at)};
+        const bool whole = band.cols == CHUNK_VALUES;
+        const bool direct = whole && e->terms[last].kind > ISO_TERM_NOISE;
+        float *y = (float *)call->out[0].data + at;
+        for (int n = 0; n <= last - direct; n++) {
+            const iso_view *x = e->terms[n].kind == ISO_TERM_OPERAND ? &call->in[e->terms[n].of[0]] : NULL;
+            places[n] = x && x->rows * x->cols > 1 ? (const float *)x->data + at : values[n].lanes;
+            if (places[n] == values[n].lanes)
+                fill_term(call, n, band, places, values);
+            else if (!whole)
+                places[n] = memcpy(values[n].lanes, places[n], band.cols * sizeof *y);
+        }
+        if (direct)
+            compute_term(e->terms[last], places, CHUNK_VALUES, y);
+        else
+            memmove(y, places[last], band.cols * sizeof *y);
+    }
+}
+
 void iso_evaluate_areas(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_areas(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols, 2, expression_area);
+    const int rows = iso_live(iso_result(call)), cols = iso_result(call)->cols;
+    if (is_flat(call))
+        iso_pool_run(cpu->pool, ISO_CEIL_DIV(rows * cols, TASK_VALUES), rows * cols / 2, evaluate_stretch,
+                     call);
+    else
+        iso_for_areas(call, cpu, rows, cols, 2, expression_area);
 }
 
 static void reduce_rows(const iso_call *call, int first, int end, const iso_worker *worker)

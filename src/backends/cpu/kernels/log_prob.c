@@ -7,21 +7,46 @@ size_t iso_log_prob_scratch(const iso_call *call, int threads)
     return 2 * padded_blocks(call) * threads * sizeof(float);
 }
 
-/* The softmaxes of sixteen blocks, of which `count` logits exist. */
-V_INLINE void block_softmaxes(const float *logits, int count, float *tops, float *sums)
+/* The softmaxes of sixteen blocks of `width` logits, of which `count` in all exist. */
+V_INLINE void block_softmaxes(const float *logits, int width, int count, float *tops, float *sums)
 {
     vec lanes[ISO_LANES];
-    v_store(tops, v_ceil(v_mul(block_maxima(logits, count), v_set(ISO_LOG2_E))));
+    for (int b = 0; b < ISO_LANES; b++)
+        lanes[b] = lane_maxima(logits + b * width, ISO_MIN(width, count - b * width));
+    v_store(tops, v_ceil(v_mul(v_largest(lanes, false), v_set(ISO_LOG2_E))));
     for (int b = 0; b < ISO_LANES; b++) {
+        const int end = ISO_MIN(count, (b + 1) * width);
         lanes[b] = v_zero();
-        for (int j = b * ISO_BLOCK; j < ISO_MIN(count, (b + 1) * ISO_BLOCK); j += ISO_LANES) {
+        for (int j = b * width; j < end; j += ISO_LANES) {
             __builtin_prefetch(logits + j + ISO_LANES * ISO_BLOCK);
             lanes[b] =
                 v_add(lanes[b],
-                      v_exp2(v_fma(load_logits(logits + j, count - j), v_set(ISO_LOG2_E), v_set(-tops[b]))));
+                      v_exp2(v_fma(load_logits(logits + j, end - j), v_set(ISO_LOG2_E), v_set(-tops[b]))));
         }
     }
     v_store(sums, v_sums(lanes));
+}
+
+static void write_log_prob(const iso_call *call, int row, iso_softmax softmax)
+{
+    const int32_t id = ((const int32_t *)call->in[1].data)[row];
+    ((iso_softmax *)call->out[1].data)[row] = softmax;
+    *iso_row(&call->out[0], row) = id < 0 ? 0 : iso_log_prob_value(iso_row(&call->in[0], row)[id], softmax);
+}
+
+/* Rows of one block go sixteen at a time. */
+static void short_band(const iso_call *call, int first, int end, const iso_worker *worker)
+{
+    (void)worker;
+    const int width = call->in[0].cols;
+    for (int row = first; row < end; row += ISO_LANES) {
+        const int count = ISO_MIN(ISO_LANES, end - row);
+        float tops[ISO_LANES], sums[ISO_LANES];
+        block_softmaxes(iso_row(&call->in[0], row), width, count * width, tops, sums);
+        v_store(sums, v_mul(v_load(sums), v_pow2(v_sub(v_load(tops), v_load(tops)))));
+        for (int i = 0; i < count; i++)
+            write_log_prob(call, row + i, (iso_softmax){tops[i] + 0, sums[i]});
+    }
 }
 
 static void log_prob_band(const iso_call *call, int first, int end, const iso_worker *worker)
@@ -33,22 +58,19 @@ static void log_prob_band(const iso_call *call, int first, int end, const iso_wo
         const float *logits = iso_row(&call->in[0], row);
         int at = 0;
         for (; at + SPAN <= count; at += SPAN)
-            block_softmaxes(logits + at, SPAN, tops + at / ISO_BLOCK, sums + at / ISO_BLOCK);
+            block_softmaxes(logits + at, ISO_BLOCK, SPAN, tops + at / ISO_BLOCK, sums + at / ISO_BLOCK);
         if (at < count)
-            block_softmaxes(logits + at, count - at, tops + at / ISO_BLOCK, sums + at / ISO_BLOCK);
+            block_softmaxes(logits + at, ISO_BLOCK, count - at, tops + at / ISO_BLOCK, sums + at / ISO_BLOCK);
         const float top = largest(tops, blocks) + 0;
         for (int b = 0; b < blocks; b += ISO_LANES)
             v_store(tops + b, v_pow2(v_sub(v_load(tops + b), v_set(top))));
-        const iso_softmax softmax = ((iso_softmax *)call->out[1].data)[row] =
-            (iso_softmax){top, iso_dot(sums, tops, blocks, 0)};
-        const int32_t id = ((const int32_t *)call->in[1].data)[row];
-        *iso_row(&call->out[0], row) = id < 0 ? 0 : iso_log_prob_value(logits[id], softmax);
+        write_log_prob(call, row, (iso_softmax){top, iso_dot(sums, tops, blocks, 0)});
     }
 }
 
 void iso_log_prob(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_rows(call, cpu, &call->in[0], log_prob_band);
+    iso_for_rows(call, cpu, &call->in[0], call->in[0].cols <= ISO_BLOCK ? short_band : log_prob_band);
 }
 
 static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)

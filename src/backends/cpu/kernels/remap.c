@@ -13,11 +13,11 @@ typedef struct {
     int width, run, first, end;
 } stretch;
 
-static void add_singles(stretch s)
+V_INLINE void add_singles(stretch s, int width)
 {
     for (int unit = s.first; unit < s.end; unit++) {
         float sum = 0;
-        for (const int32_t *from = s.table + unit * s.width; from < s.table + (unit + 1) * s.width; from++)
+        for (const int32_t *from = s.table + unit * width; from < s.table + (unit + 1) * width; from++)
             sum += *from < 0 ? 0 : s.x[*from];
         s.y[unit] = sum;
     }
@@ -43,23 +43,34 @@ V_INLINE void add_vectors(stretch s, int width, bool chooses)
         }
 }
 
+/* One vector of a unit. Unless it `minds_nans`, it fails if it may have met one. */
+V_INLINE bool choose_vector(const stretch *s, int unit, int i, bool minds_nans)
+{
+    const int32_t *from = s->table + unit * s->width, *end = from + s->width;
+    while (from < end && *from < 0)
+        from++;
+    vec most = from < end ? v_load_some(s->x + *from * s->run + i, s->run - i) : v_zero(), sum = most;
+    vec choice = v_set_int(from < end ? *from++ : -1);
+    for (; from < end; from++) {
+        if (*from < 0)
+            continue;
+        const vec x = v_load_some(s->x + *from * s->run + i, s->run - i);
+        const vec wins =
+            minds_nans ? v_or(v_less(most, x), v_xor(v_equal(x, x), v_set_int(~0u))) : v_less(most, x);
+        most = minds_nans ? v_select(wins, x, most) : v_max(x, most);
+        choice = v_select(wins, v_set_int(*from), choice), sum = v_add(sum, x);
+    }
+    v_store_some(s->y + unit * s->run + i, most, s->run - i);
+    v_store_some(s->choices + unit * s->run + i, choice, s->run - i);
+    return minds_nans || v_signs(v_equal(sum, sum)) == 0xffff;
+}
+
 static void choose_largest(stretch s)
 {
     for (int i = 0; i < s.run; i += ISO_LANES)
-        for (int unit = s.first; unit < s.end; unit++) {
-            vec most = v_zero(), choice = v_set_int(~0u);
-            for (int n = 0; n < s.width; n++) {
-                const int from = s.table[unit * s.width + n];
-                if (from < 0)
-                    continue;
-                const vec x = v_load_some(s.x + from * s.run + i, s.run - i);
-                const vec is_nan = v_xor(v_equal(x, x), v_set_int(~0u));
-                const vec wins = v_or(v_or(v_less(most, x), is_nan), choice);
-                most = v_select(wins, x, most), choice = v_select(wins, v_set_int(from), choice);
-            }
-            v_store_some(s.y + unit * s.run + i, most, s.run - i);
-            v_store_some(s.choices + unit * s.run + i, choice, s.run - i);
-        }
+        for (int unit = s.first; unit < s.end; unit++)
+            if (!choose_vector(&s, unit, i, false))
+                choose_vector(&s, unit, i, true);
 }
 
 static int task_units(const iso_call *call)
@@ -86,10 +97,14 @@ static void remap_units(const void *context, int task, const iso_worker *worker)
                            ISO_MIN(units, end - example * units)};
         if (s.choices)
             choose_largest(s);
+        else if (s.chosen && s.width == 1)
+            add_vectors(s, 1, true);
         else if (s.chosen)
             add_vectors(s, s.width, true);
+        else if (run == 1 && s.width == 1)
+            add_singles(s, 1);
         else if (run == 1)
-            add_singles(s);
+            add_singles(s, s.width);
         else if (s.width == 1)
             add_vectors(s, 1, false);
         else

@@ -1,6 +1,8 @@
 /* Packing weights, and making column packs from row packs. */
 #include "x8.h"
 
+enum { SMALL_WEIGHT_BYTES = 1 << 19 };
+
 /* The scales of sixteen rows of a weight. */
 V_INLINE vec row_scales(iso_type type, const char *const *rows, int cols)
 {
@@ -25,7 +27,9 @@ V_INLINE void pack_weight_rows(iso_type type, const iso_view *w, const iso_panel
     const char *rows[ISO_PANEL];
     for (int i = 0; i < ISO_PANEL; i++)
         rows[i] = (const char *)w->data + ISO_MIN(first + i, w->rows - 1) * step;
-    const char *ahead = rows[ISO_PANEL - 1] + step;
+    /* A small weight stays in the caches of the threads that update it, and the next rows may be another's.
+     */
+    const char *ahead = w->rows * step <= SMALL_WEIGHT_BYTES ? rows[0] : rows[ISO_PANEL - 1] + step;
     float inverses[ISO_PANEL];
     vec usable[2];
     for (int half = 0, i = 0; half < 2; half++, i += ISO_LANES) {

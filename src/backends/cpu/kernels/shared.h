@@ -38,8 +38,10 @@ typedef void tile_kernel(const iso_call *call, const iso_cpu *cpu, area at, iso_
 void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
                    tile_kernel *run);
 
-/* What this thread's next area reads and writes. */
-extern _Thread_local fetch_list iso_wanted;
+/* What this thread's next area reads and writes. As with errno, a function lets the compiler find it once
+ * for a whole loop, which in a shared library it does not do for a thread's variable. */
+__attribute__((const, noinline)) fetch_list *iso_wanted_list(void);
+#define iso_wanted (*iso_wanted_list())
 
 /* The tail. Spoils the tile. */
 void iso_finish(const iso_call *call, area at, iso_tile_values tile);

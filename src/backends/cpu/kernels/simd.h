@@ -7,12 +7,14 @@
  *   v_stream                   an aligned store that bypasses the caches
  *   v_if_less                  a select on signed integers
  *   v_dot                      sum + the two products of each lane's int16 halves, wrapping
- *   v_dot_bytes                sum + the four products of each lane's int8, none of which is -128. It may
- * take each byte of the second operand as 128 more, an excess that callers subtract. v_swap each lane's
- * partner at a distance of 1, 2, 4 or 8 v_pair, v_narrow           the low halves of two vectors:
- * interleaved, or one after the other v_half_integers            iso_half_integer on 32 int16 v_halves_set a
- * bit for each of 32 int16 that is not zero v_sum                      the lanes added at distances 8, 1, 2
- * and 4 */
+ *   v_dot_bytes                sum + the four products of each lane's int8, none of which is -128; it may
+ *                              take the second operand's bytes as 128 more, which callers subtract
+ *   v_swap                     each lane's partner at a distance of 1, 2, 4 or 8
+ *   v_pair, v_narrow           the low halves of two vectors: interleaved, or one after the other
+ *   v_half_integers            iso_half_integer on 32 int16
+ *   v_signs                    the top bit of each lane
+ *   v_halves_set               a bit for each of 32 int16 that is not zero
+ *   v_sum                      the lanes added at distances 8, 1, 2 and 4 */
 #ifndef ISO_CPU_SIMD_H
 #define ISO_CPU_SIMD_H
 

@@ -213,6 +213,11 @@ V_INLINE vec v_narrow(vec a, vec b)
     return (vec){narrow_one(a), narrow_one(b)};
 }
 
+V_INLINE uint32_t v_signs(vec a)
+{
+    return _mm256_movemask_ps(a.low) | _mm256_movemask_ps(a.high) << 8;
+}
+
 V_INLINE uint32_t v_halves_set(vec a)
 {
     const __m256i bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(INTS(a.low), INTS(a.high)), 0xd8);

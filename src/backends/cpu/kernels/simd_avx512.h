@@ -158,6 +158,11 @@ V_INLINE vec v_half_integers(vec a)
         _mm512_mask_blend_epi16(moves, q, _mm512_and_si512(_mm512_add_epi16(q, one), _mm512_set1_epi16(~3))));
 }
 
+V_INLINE uint32_t v_signs(vec a)
+{
+    return _mm512_movepi32_mask(INTS(a));
+}
+
 V_INLINE uint32_t v_halves_set(vec a)
 {
     return _mm512_test_epi16_mask(INTS(a), INTS(a));

@@ -1,15 +1,22 @@
 /* Sharing a matrix out among the threads, and moving its areas to and from their tiles. */
 #include "shared.h"
 
+enum { MOST_FETCHED_BYTES = 1 << 18 };
+
 typedef struct {
     const iso_call *call;
     const iso_cpu *cpu;
     tile_kernel *run;
     int rows, cols, height, width;
     int first_tiled_input; /* products and look-ups reach their first two in other ways */
+    bool crosses;          /* there is one tile of rows, so every thread of a product reads all of a pack */
 } tiling;
 
-_Thread_local fetch_list iso_wanted;
+fetch_list *iso_wanted_list(void)
+{
+    static _Thread_local fetch_list list;
+    return &list;
+}
 
 static int area_count(const tiling *t)
 {
@@ -65,20 +72,49 @@ static void want_operand(const tiling *t, const iso_view *view, area at, bool wr
     want_area(view, at, writes);
 }
 
+/* Taking back lines that a distant core has read is slow, unless they are cleared in one go. */
+static bool reclaim_pack(const tiling *t, const iso_view *view, area at)
+{
+    if (view->cols != t->cols || (view->type != ISO_ROW_PACK && view->type != ISO_COLUMN_PACK))
+        return false;
+    if (view->type == ISO_ROW_PACK) {
+        const iso_slabs slabs = iso_slabs_of(view);
+        memset(iso_slab_row(&slabs, at.col / ISO_BLOCK, at.row), 0, sizeof(iso_word) * at.rows * slabs.width);
+        return true;
+    }
+    const iso_panels panels = iso_panels_of(view);
+    for (int col = at.col; col < at.col + at.cols; col += ISO_PANEL)
+        memset(iso_panel_block(&panels, col, 0), 0, panels.block_depth * ISO_PANEL * sizeof(iso_word));
+    return true;
+}
+
+/* Lines that another core wrote come several times faster in order than as a product reads them. */
+static void fetch_pack(const iso_view *view)
+{
+    const size_t bytes =
+        view->type == ISO_ROW_PACK || view->type == ISO_COLUMN_PACK ? iso_cpu_view_bytes(view) : 0;
+    for (size_t at = 0; at < bytes && bytes <= MOST_FETCHED_BYTES; at += LINE_BYTES)
+        (void)((const volatile char *)view->data)[at];
+}
+
 static void run_area(const void *context, int task, const iso_worker *worker)
 {
     const tiling *t = context;
     const iso_call *call = t->call;
+    const int count = area_count(t);
+    const area at = area_of(t, task), next = area_of(t, task + 1);
+    const bool looks_ahead = t->rows >= ISO_LANES && !iso_pool_starts_at(t->cpu->pool, count, task + 1);
     iso_wanted.count = 0;
-    if (task + 1 < area_count(t) && t->rows >= ISO_LANES) {
-        const area next = area_of(t, task + 1);
-        for (int i = ISO_OUTPUTS; i-- > 0;)
-            if (i != 1 || call->out[1].type == ISO_ROW_PACK)
-                want_operand(t, &call->out[i], next, true);
-        for (int i = ISO_INPUTS; i-- > t->first_tiled_input;)
-            want_operand(t, &call->in[i], next, false);
-    }
-    t->run(call, t->cpu, area_of(t, task), worker->scratch);
+    for (int i = ISO_OUTPUTS; i-- > 0;)
+        if (!(t->crosses && reclaim_pack(t, &call->out[i], at)) && looks_ahead &&
+            (i != 1 || call->out[1].type == ISO_ROW_PACK))
+            want_operand(t, &call->out[i], next, true);
+    for (int i = ISO_INPUTS; looks_ahead && i-- > t->first_tiled_input;)
+        want_operand(t, &call->in[i], next, false);
+    if (t->crosses && iso_pool_starts_at(t->cpu->pool, count, task))
+        for (int i = 0; i < t->first_tiled_input; i++)
+            fetch_pack(&call->in[i]);
+    t->run(call, t->cpu, at, worker->scratch);
 }
 
 /* A single band of few areas, which leaves some thread a whole area behind. */
@@ -99,11 +135,21 @@ void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols,
                                call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD ||
                                call->kind == ISO_OP_HEAD_NORM_GRAD;
     const int threads = iso_pool_threads(cpu->pool), wanted = 6 * (threads - 1);
+    /* Threads share a weight by rows wherever else it is read or written, and each keeps its own in cache. */
+    while (call->kind == ISO_OP_PRODUCT_DW && ISO_CEIL_DIV(rows, t.height) < threads &&
+           area_count(&t) < 2 * wanted && t.height > ISO_PANEL)
+        t.height /= 2;
     while (!whole_rows && t.width > ISO_PANEL && (area_count(&t) < wanted || is_uneven(&t, threads)))
         t.width /= 2;
-    while (area_count(&t) < wanted && !whole_columns && t.height > ISO_PANEL)
+    while (area_count(&t) < wanted / 2 && !whole_columns && t.height > ISO_PANEL)
         t.height /= 2;
-    iso_pool_run(cpu->pool, area_count(&t), cost * rows * cols, run_area, &t);
+    /* With rows enough to reuse what it reads, a product takes far less time for each value touched. */
+    const bool streams = rows < ISO_LANES && call->kind != ISO_OP_PRODUCT_DW;
+    const size_t work = cost * rows * cols / (streams ? 1 : cost > 2 ? 32 : 3);
+    t.crosses = threads > 1 && rows >= ISO_LANES && rows <= ISO_BLOCK;
+    if (work < ISO_WORTH_SHARING)
+        t.height = t.width = ISO_BLOCK;
+    iso_pool_run(cpu->pool, area_count(&t), work, run_area, &t);
 }
 
 typedef struct {
