@@ -21,6 +21,11 @@ run = isobit.train(model="model", init=True, data="stories.jsonl", steps=5, out=
 print(isobit.Model(run).generate("The", max_tokens=8))' "$1/by-module"
     cmp expected/model.safetensors "$1/by-command/model.safetensors"
     cmp expected/model.safetensors "$1/by-module/model.safetensors"
+    "$1/bin/python" -c 'import numpy
+from isobit import nn, optim
+model = nn.Linear(4, 2)
+nn.functional.cross_entropy(model(numpy.eye(4)), [0, 1, 0, 1]).backward()
+assert optim.Adam(model.parameters()).step() > 0'
 
     if [ -z "$(find "$1" -name libisobit-cuda.so)" ]; then
         echo "Skipped: finding the CUDA module, which was not built."
