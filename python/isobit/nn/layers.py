@@ -128,7 +128,7 @@ class GroupNorm(Module):
 
 
 class SelfAttention(Module):
-    """Attention on [batch, tokens, width], with projections. `layered` chooses the form, and changes no bit."""
+    """Attention on [batch, tokens, width], with projections. `layered` picks a form with equal bits."""
 
     def __init__(
         self,
