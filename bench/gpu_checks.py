@@ -38,6 +38,7 @@ C_TESTS = [
     ("every f32 op equals the reference", "test_ops /f32/", {}),
     ("the layer library equals the reference", "test_layers", {}),
     ("decoding equals the CPU's", "test_decoding", {}),
+    ("sampling equals the reference", "test_sampling", {}),
     ("ranks on the GPU and the CPU equal one process", "test_ranks /x16/", {}),
     ("inexact tensor cores are not used", "test_exactness", {}),
 ]

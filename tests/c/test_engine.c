@@ -41,6 +41,17 @@ static iso_model *open_model(uint64_t seed, int layers, int rank)
     return opened;
 }
 
+static void shape_request(iso_request *r)
+{
+    static const iso_token_value biases[] = {{3, 0.5f}, {7, -2}};
+    r->distribution =
+        (iso_distribution){r->distribution.temperature, 9 * draw(2), 0.9f, 0.1f * (float)draw(2)};
+    if (draw(2))
+        r->penalties = (iso_penalties){draw(2) ? 0.8f : 0, 0.1f * (float)draw(2), -0.01f, biases, draw(3)};
+    r->entropy = draw(2);
+    r->alternatives = draw(4);
+}
+
 /* Prompts start with one of a few stems and repeat themselves, so that prefixes and guesses both hit. */
 static void make_requests(void)
 {
@@ -60,6 +71,8 @@ static void make_requests(void)
                                     .ignore_end = draw(2),
                                     .score_from = draw(4) ? 0 : 1 + draw(length),
                                     .tag = r};
+        if (r % 5 < 2)
+            shape_request(&requests[r]);
     }
 }
 
@@ -86,9 +99,11 @@ static bool note(void *answers, const iso_event *event)
     answer *a = (answer *)answers + event->tag;
     assert_int_equal(a->finish, ISO_FINISH_NONE);
     const uint32_t words[] = {event->id, event->position, iso_bits(event->logprob),
-                              iso_bits(event->shaped_logprob)};
+                              iso_bits(event->shaped_logprob), iso_bits(event->entropy)};
     for (size_t i = 0; i < ISO_COUNT(words); i++)
         a->hash = iso_hash(a->hash) + words[i];
+    for (int i = 0; i < event->alternative_count; i++)
+        a->hash = iso_hash(a->hash + event->alternatives[i].id) + iso_bits(event->alternatives[i].value);
     a->count++;
     a->finish = event->finish;
     return true;

@@ -116,12 +116,12 @@ struct selector {
         __shared__ uint32_t sums[SELECT_THREADS], carries[SELECT_THREADS];
         __shared__ range found;
         const int shift = max(0, 32 - DIGIT_BITS - __clz(r.high - r.low));
-        const float low = logit_of(r.low);
+        const float low = logit_of(r.low), high = logit_of(r.high);
         const auto add = [&](float logit, int) {
-            if (!(logit >= low))
+            if (!(logit >= low && logit <= high))
                 return;
             const uint32_t depth = r.high - key_of(logit);
-            if (depth > r.high - r.low)
+            if (depth > r.high - r.low) /* a zero, at a bound of the other sign */
                 return;
             const uint32_t weight = weight_of(logit);
             if (atomicAdd(&sums[depth >> shift], weight) > ~weight)

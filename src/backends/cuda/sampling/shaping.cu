@@ -44,15 +44,15 @@ __global__ void __launch_bounds__(WIDE_WARPS *WARP)
     if (own_most >= least && !iso_is_negligible(own_most, most, sharpness)) {
         span<> x = at.load(logits, notes.count);
 #pragma unroll
-        for (float &logit : x.v) {
-            logit = logit >= least ? logit : -INFINITY;
-            weight += iso_sample_weight(logit, most, sharpness);
+        for (int i = 0; i < LANE_VALUES; i++) {
+            x.v[i] = x.v[i] >= least ? x.v[i] : -INFINITY;
+            weight += iso_sample_weight(x.v[i], most, sharpness);
         }
         weight = sum_warp(weight);
         if (selected && s.flags & ISO_WANTS_ENTROPY) {
 #pragma unroll
-            for (float logit : x.v)
-                surprise += iso_surprise_weight(logit, most, sharpness);
+            for (int i = 0; i < LANE_VALUES; i++)
+                surprise += iso_surprise_weight(x.v[i], most, sharpness);
             surprise = sum_warp(surprise);
         }
     }
