@@ -7,7 +7,8 @@ PYTHON := "$(VENV)/bin/python"
 C_FOLDERS := include src cli tools tests examples/c
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
-.PHONY: all configure demo test lint format sanitize bench gpu-check wheel test-wheel test-harness venv clean
+.PHONY: all configure demo test lint format sanitize test-arm bench gpu-check wheel test-wheel \
+    test-harness venv clean
 # Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
 .NOTPARALLEL:
 
@@ -50,6 +51,10 @@ sanitize: venv
 	cmake --build build/sanitize -j $(JOBS) --target all tests
 	ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
+
+test-arm:
+	@scripts/packages.sh build arm
+	JOBS=$(JOBS) scripts/arm.sh "$(ISOBIT_CACHE)/arm64"
 
 bench: PACKAGES += bench
 bench: all venv

@@ -37,7 +37,7 @@ typedef struct {
     {"Options that change no bit:", CLI_GROUP, (cli_option[]){ \
         {"threads", CLI_INT, &(shared)->runtime.threads, "N", "CPU threads (default: every core)", 1, 1024}, \
         {"device", CLI_STRING, &(shared)->device, "DEVICE", "auto, cpu, cuda or cuda:N (default auto)"}, \
-        {"isa", CLI_CHOICE, &(shared)->runtime.isa, "auto|reference|avx2|avx512", "the CPU kernels to use"}, \
+        {"isa", CLI_CHOICE, &(shared)->runtime.isa, "auto|reference|avx2|avx512|neon", "the CPU kernels to use"}, \
         {"dispatch", CLI_CHOICE, &(shared)->runtime.dispatch, "single|separate|reference|compare", \
          "run all ops at once, time each, use the reference kernels, or check against those"}, \
         {0}}}

@@ -15,6 +15,7 @@ entries() {
         ;;
     test) echo gcc:gcc clang:clang libcmocka-dev dataset-fashion-mnist libsimde-dev \
         libopenmpi-dev openmpi-bin:mpirun iproute2:ip pocl-opencl-icd ;;
+    arm) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user:qemu-aarch64 ;;
     lint) echo clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck ;;
     bench) echo g++:c++ libtcmalloc-minimal4 ;;
     python)

@@ -9,7 +9,7 @@
 
 typedef enum { ISO_DEVICE_AUTO, ISO_DEVICE_CPU, ISO_DEVICE_CUDA } iso_device;
 
-typedef enum { ISO_ISA_AUTO, ISO_ISA_REFERENCE, ISO_ISA_AVX2, ISO_ISA_AVX512 } iso_isa;
+typedef enum { ISO_ISA_AUTO, ISO_ISA_REFERENCE, ISO_ISA_AVX2, ISO_ISA_AVX512, ISO_ISA_NEON } iso_isa;
 
 typedef enum {
     ISO_DISPATCH_SINGLE,    /* the whole plan at once */

@@ -8,7 +8,7 @@ from isobit._binding import choose, create, ffi, from_c, lib, unpack
 from isobit._handle import Closable, Handle
 from isobit.errors import InvalidError
 
-Isa = Literal["auto", "reference", "avx2", "avx512"]
+Isa = Literal["auto", "reference", "avx2", "avx512", "neon"]
 Dispatch = Literal["single", "separate", "reference", "compare"]
 
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/features.h"
 #include "backends/host.h"
 #include "base/error.h"
 
@@ -13,40 +13,6 @@ typedef struct {
     const iso_kernel_table *kernels;
     iso_helper *helper;
 } cpu_backend;
-
-typedef struct {
-    const char *name;
-    const iso_kernel_table *kernels; /* NULL if this processor lacks the set */
-    bool winograd;
-} kernel_set;
-
-#ifdef __x86_64__
-/* Lets the tests reach, on one processor, the kernels that others would get. */
-static bool masked(const char *feature)
-{
-    const char *mask = getenv("ISOBIT_CPU_MASK");
-    return mask && strstr(mask, feature);
-}
-
-static kernel_set find_kernels(iso_isa isa)
-{
-    if (isa == ISO_ISA_AVX2) {
-        const bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-        return (kernel_set){"avx2", present ? &iso_kernels_avx2 : NULL};
-    }
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl"))
-        return (kernel_set){"avx512"};
-    if (!__builtin_cpu_supports("avx512vnni") || masked("vnni"))
-        return (kernel_set){"avx512 without vnni", &iso_kernels_avx512};
-    return (kernel_set){"avx512", &iso_kernels_vnni, __builtin_cpu_is("amd") && !masked("winograd")};
-}
-#else
-static kernel_set find_kernels(iso_isa isa)
-{
-    return (kernel_set){isa == ISO_ISA_AVX2 ? "avx2" : "avx512"};
-}
-#endif
 
 static size_t scratch_bytes(const iso_backend *backend, const iso_call *call)
 {
@@ -89,11 +55,8 @@ static void close_backend(iso_backend *backend)
 
 iso_status iso_cpu_open(iso_isa isa, int threads, iso_backend **backend)
 {
-    kernel_set set = isa == ISO_ISA_REFERENCE ? (kernel_set){0} : find_kernels(isa);
-    if (isa == ISO_ISA_AUTO && !set.kernels)
-        set = find_kernels(ISO_ISA_AVX2);
-    if (isa > ISO_ISA_REFERENCE && !set.kernels)
-        return iso_fail(ISO_UNSUPPORTED, "this processor does not have %s", set.name);
+    iso_kernel_set set;
+    ISO_TRY(iso_choose_kernels(isa, &set));
     cpu_backend *self = malloc(sizeof *self);
     if (!self)
         return iso_no_memory();

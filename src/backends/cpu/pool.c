@@ -39,6 +39,8 @@ static void relax(int waited)
         sched_yield();
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); /* "yield" does not wait at all on most cores */
 #endif
 }
 

@@ -13,10 +13,16 @@ static const struct {
     const char *mask; /* such a back end differs only in its exact products */
     unsigned maths;   /* ... and only in these arithmetics, a bit for each */
 } backends[] = {
+#ifdef __aarch64__
+    {"neon", {.isa = ISO_ISA_NEON, .threads = 2}},
+    {"no_i8mm", {.isa = ISO_ISA_NEON, .threads = 1}, "i8mm", 1 << ISO_MATH_X8},
+    {"no_dotprod", {.isa = ISO_ISA_NEON, .threads = 1}, "dotprod", 1 << ISO_MATH_X8},
+#else
     {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1}},
     {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3}},
     {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2}, "winograd", 1 << ISO_MATH_X16},
     {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2}, "vnni", 1 << ISO_MATH_X16 | 1 << ISO_MATH_X8},
+#endif
     {"cuda", {.device = ISO_DEVICE_CUDA}},
 };
 

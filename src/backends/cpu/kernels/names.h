@@ -2,7 +2,13 @@
 #ifndef ISO_CPU_NAMES_H
 #define ISO_CPU_NAMES_H
 
-#if defined(__AVX512VNNI__)
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#define ISA(name) name##_i8mm
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define ISA(name) name##_dotprod
+#elif defined(__aarch64__)
+#define ISA(name) name##_neon
+#elif defined(__AVX512VNNI__)
 #define ISA(name) name##_vnni
 #elif defined(__AVX512F__)
 #define ISA(name) name##_avx512
