@@ -1,65 +1,16 @@
 #include "backends/host.h"
 
-#include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "graph/view.h"
-
-double iso_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-/* Word number `word` of the file's first line that starts with `prefix`; 0 if it is no number. */
-static size_t system_number(const char *path, const char *prefix, int word)
-{
-    FILE *file = fopen(path, "r");
-    size_t number = 0;
-    for (char line[256]; file && !number && fgets(line, sizeof line, file);) {
-        if (strncmp(line, prefix, strlen(prefix)) != 0)
-            continue;
-        char *at = line + strlen(prefix);
-        for (int i = 0; i <= word; i++)
-            number = strtoull(at, &at, 10);
-    }
-    if (file)
-        fclose(file);
-    return number;
-}
-
-int iso_host_cores(void)
-{
-    cpu_set_t allowed;
-    const size_t cores =
-        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-    const size_t quota = system_number("/sys/fs/cgroup/cpu.max", "", 0);
-    const size_t period = system_number("/sys/fs/cgroup/cpu.max", "", 1);
-    return (int)(quota && period ? ISO_MIN(cores, ISO_CEIL_DIV(quota, period)) : cores);
-}
-
-static size_t left_under(size_t limit, size_t used, size_t otherwise)
-{
-    return limit ? ISO_MIN(otherwise, limit - ISO_MIN(limit, used)) : otherwise;
-}
 
 static size_t free_bytes(iso_backend *backend)
 {
     (void)backend;
-    size_t bytes = left_under(system_number("/proc/meminfo", "MemAvailable:", 0) * 1024, 0, SIZE_MAX);
-    bytes = left_under(system_number("/sys/fs/cgroup/memory.max", "", 0),
-                       system_number("/sys/fs/cgroup/memory.stat", "anon ", 0), bytes);
-    struct rlimit space;
-    if (!getrlimit(RLIMIT_AS, &space))
-        bytes = left_under(space.rlim_cur, system_number("/proc/self/status", "VmSize:", 0) * 1024, bytes);
-    return bytes;
+    return iso_host_free_bytes();
 }
 
 /* Pages cost nothing until they are touched. Huge ones spare the kernels most of their faults and TLB
@@ -71,7 +22,7 @@ static iso_status allocate(iso_backend *backend, size_t bytes, void **memory)
     if (start == MAP_FAILED)
         return iso_fail(ISO_NO_MEMORY, "out of memory: cannot get another %zu MiB",
                         ISO_CEIL_DIV(bytes, 1 << 20));
-    madvise(start, bytes, MADV_HUGEPAGE);
+    iso_prefer_huge_pages(start, bytes);
     *memory = start;
     return ISO_OK;
 }

@@ -13,9 +13,4 @@ struct iso_program {
 /* Runs the reference kernels, unfused, on one thread. A faster back end starts from a copy of it. */
 extern const iso_backend iso_reference_backend;
 
-/* The cores that the process may use, by its affinity and its container's quota. */
-int iso_host_cores(void);
-
-double iso_seconds(void);
-
 #endif

@@ -1,5 +1,6 @@
 #include "base/array.h"
 
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +13,7 @@ iso_status iso_grow(void *items, size_t *capacity, size_t needed, size_t item_si
     const size_t count = ISO_MAX(needed, 2 * *capacity + 8);
     void *old;
     memcpy(&old, items, sizeof old);
-    void *grown = reallocarray(old, count, item_size);
+    void *grown = count <= SIZE_MAX / item_size ? realloc(old, count * item_size) : NULL;
     if (!grown)
         return iso_no_memory();
     memcpy(items, &grown, sizeof grown);

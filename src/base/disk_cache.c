@@ -7,7 +7,6 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -17,6 +16,7 @@
 #include <xxhash.h>
 
 #include "base/array.h"
+#include "base/system.h"
 
 #define SUFFIX ".packed"
 #define MOST_BYTES ((uint64_t)32 << 30)
@@ -56,7 +56,7 @@ bool iso_cache_map(const char *folder, const char *key, iso_cached_part *parts, 
     const size_t size = body_size(parts, count);
     bool whole = mapping->size == size + sizeof(uint64_t);
     if (whole) {
-        madvise((void *)mapping->data, size, MADV_HUGEPAGE);
+        iso_prefer_huge_pages(mapping->data, size);
         for (size_t i = 0, at = 0; i < count; at += ISO_ROUND_UP(parts[i].size, PAGE), i++)
             parts[i].data = mapping->data + at;
         const uint64_t sum = checksum(key, parts, count);

@@ -17,6 +17,7 @@
 #include "base/array.h"
 #include "base/digest.h"
 #include "base/error.h"
+#include "base/system.h"
 
 struct iso_output {
     char path[PATH_MAX], temporary[PATH_MAX];

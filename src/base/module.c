@@ -3,22 +3,19 @@
 #include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/system.h"
 
 /* Beside the program or library that holds this code. The loader's $ORIGIN will not do: under a sanitizer or
  * a profiler that wraps dlopen, it is that tool's folder. */
 static void *open_beside(const char *file)
 {
-    Dl_info info;
-    struct link_map *self;
     char own[PATH_MAX], path[PATH_MAX + NAME_MAX];
-    if (!dladdr1((void *)open_beside, &info, (void **)&self, RTLD_DL_LINKMAP) ||
-        !realpath(*self->l_name ? self->l_name : "/proc/self/exe", own))
+    if (!iso_own_path(own))
         return dlopen(file, RTLD_NOW | RTLD_LOCAL);
     snprintf(path, sizeof path, "%s/%s", dirname(own), file);
     /* A program with the static library inside has it on its library path, as the installed command does. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "ops/expression.h"
 
 enum { MAX_DEPTH = 32, MAX_TEXT = 4096 };

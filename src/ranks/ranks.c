@@ -1,17 +1,17 @@
 #include "ranks/ranks.h"
 
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "ranks/staged.h"
 
 typedef struct {
-    char host[HOST_NAME_MAX + 1];
+    char host[_POSIX_HOST_NAME_MAX + 1];
     int first_core;
     bool host_memory, has_link;
 } member;
@@ -19,12 +19,9 @@ typedef struct {
 static member describe_self(const iso_backend *backend)
 {
     member self;
-    cpu_set_t allowed;
     memset(&self, 0, sizeof self);
     gethostname(self.host, sizeof self.host - 1);
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        while (!CPU_ISSET(self.first_core, &allowed))
-            self.first_core++;
+    self.first_core = iso_first_core();
     self.host_memory = backend && backend->host_memory;
     self.has_link = backend && backend->open_link;
     return self;

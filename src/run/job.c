@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/host.h"
 #include "base/array.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "formats/adapter.h"
 #include "formats/safetensors.h"
 #include "run/dpo.h"

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/system.h"
 #include "run/chart.h"
 #include "run/number.h"
 #include "run/stored.h"
@@ -42,14 +43,13 @@ static const char HEAD[] =
     "figcaption span{font-size:13px;font-weight:400;margin-left:1rem;white-space:nowrap}\n"
     "</style>\n";
 
-static ssize_t write_escaped(void *page, const char *text, size_t length)
+static void write_escaped(void *page, const char *text, size_t length)
 {
     for (size_t i = 0; i < length; i++)
         if (text[i] && strchr("&<>\"'", text[i]))
             fprintf(page, "&#%d;", text[i]);
         else
             fputc(text[i], page);
-    return (ssize_t)length;
 }
 
 /* What goes to `text` arrives in `markup` escaped. All that comes from a run's files takes that way. */
@@ -183,10 +183,10 @@ static iso_status write_page(const iso_stored_run *run, const char *path)
     page_streams page = {open_memstream(&html, &size)};
     if (!page.markup)
         return iso_no_memory();
-    page.text = fopencookie(page.markup, "w", (cookie_io_functions_t){.write = write_escaped});
+    iso_sink escaper = {write_escaped, page.markup};
+    page.text = iso_open_sink(&escaper);
     const locale_t before = iso_enter_c_locale();
-    iso_status status =
-        page.text && !setvbuf(page.text, NULL, _IONBF, 0) ? print_page(&page, run) : iso_no_memory();
+    iso_status status = page.text ? print_page(&page, run) : iso_no_memory();
     iso_leave_c_locale(before);
     if (page.text)
         fclose(page.text);

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "arith/control.h"
-#include "backends/host.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "run/checkpoint.h"
 #include "run/files.h"
 #include "run/folder.h"

@@ -6,9 +6,9 @@
 #include "arith/control.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/module.h"
-#include "backends/host.h"
 #include "base/error.h"
 #include "base/module.h"
+#include "base/system.h"
 
 enum { MAX_THREADS = 1024, HELPER_PATIENCE = 5 /* seconds */ };
 

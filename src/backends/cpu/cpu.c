@@ -6,6 +6,7 @@
 #include "backends/cpu/features.h"
 #include "backends/host.h"
 #include "base/error.h"
+#include "base/system.h"
 
 typedef struct {
     iso_backend backend;

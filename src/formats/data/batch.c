@@ -2,12 +2,12 @@
 
 #include <inttypes.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "formats/json.h"
 
 enum { MAX_THREADS = 64 };
@@ -74,10 +74,7 @@ static void *work(void *argument)
 
 static size_t count_threads(const iso_batch *batch)
 {
-    int wanted = batch->context->options->threads;
-    cpu_set_t cores;
-    if (wanted <= 0)
-        wanted = sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
+    const int asked = batch->context->options->threads, wanted = asked > 0 ? asked : iso_host_cores();
     return ISO_MIN((size_t)ISO_MIN(wanted, MAX_THREADS), batch->jobs.count);
 }
 

@@ -1,5 +1,6 @@
 /* Finding and calling builtins, and the global functions. */
 #include "formats/template/builtins.h"
+#include "base/system.h"
 
 #include <locale.h>
 #include <string.h>

@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 #include "backends/cpu/helper/state.h"
-#include "backends/host.h"
 #include "base/disk_cache.h"
+#include "base/system.h"
+#include "graph/backend.h"
 
 enum { ROWS = 512, RUNS = 3 }; /* a full pass of a prompt; the first run warms up */
 

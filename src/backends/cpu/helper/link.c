@@ -5,8 +5,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "backends/host.h"
 #include "base/error.h"
+#include "base/system.h"
 
 struct iso_link {
     iso_helper_open_function *open;
