@@ -16,3 +16,8 @@ def test_demo(isobit):
     # The model has learnt that a story is three sentences, and then stops.
     stories = re.findall(r"^(?:The otter|One cold day|It was a) .*", result.stdout, re.MULTILINE)
     assert [story.count(".") for story in stories] == [3, 3, 3]
+
+
+def test_each_arithmetic_gives_its_golden_digests(isobit):
+    printed = subprocess.check_output([ROOT / "tests/golden.sh", isobit.path], text=True)
+    assert printed == (ROOT / "tests/fixtures/golden.txt").read_text()

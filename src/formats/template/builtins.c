@@ -1,9 +1,10 @@
 /* Finding and calling builtins, and the global functions. */
 #include "formats/template/builtins.h"
-#include "base/system.h"
 
 #include <locale.h>
 #include <string.h>
+
+#include "base/system.h"
 
 /* The limit of Jinja's sandbox. */
 enum { MAX_RANGE = 100000 };
