@@ -17,7 +17,9 @@ BENCH, SERVER = "build/bin/llama-bench", "build/bin/llama-server"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--llama-cpp", type=Path, help=f"a llama.cpp source folder with {BENCH}")
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/isobit", help="for the peers' builds and files")
+    parser.add_argument(
+        "--cache", type=Path, default=Path.home() / ".cache/isobit", help="for the peers' builds and files"
+    )
 
 
 def run(*command: object) -> None:
@@ -61,7 +63,7 @@ def convert(source: Path, model: Path, dtype: str, cache: Path) -> Path:
 
 
 def seeded(shape: Path, dtype: str, cache: Path) -> Path:
-    """A GGUF file with the shape of a config.json of tied embeddings. Each matrix repeats some random rows."""
+    """A GGUF file with the shape of a config.json of tied embeddings. Matrices repeat some random rows."""
     import gguf
     import numpy as np
 
@@ -82,7 +84,12 @@ def seeded(shape: Path, dtype: str, cache: Path) -> Path:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    layer = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, width)}
+    layer = {
+        "attn_q": (width, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, width),
+    }
     layer |= {"ffn_gate": (ffn, width), "ffn_up": (ffn, width), "ffn_down": (width, ffn)}
     matrices, norms = {"token_embd": (config["vocab_size"], width)}, ["output_norm"]
     for n in range(config["num_hidden_layers"]):
@@ -109,7 +116,16 @@ def seconds(
     source: Path, gguf: Path, *, prompt: int, new: int, flash: str, threads: int, runs: int, depth: int = 0
 ) -> list[float]:
     """The time of each run, after llama-bench's own warm-up and `depth` tokens. `prompt` or `new` is 0."""
-    options = {"-m": gguf, "-p": prompt, "-n": new, "-d": depth, "-fa": flash, "-t": threads, "-r": runs, "-o": "json"}
+    options = {
+        "-m": gguf,
+        "-p": prompt,
+        "-n": new,
+        "-d": depth,
+        "-fa": flash,
+        "-t": threads,
+        "-r": runs,
+        "-o": "json",
+    }
     command = [str(source / BENCH), *(str(word) for pair in options.items() for word in pair)]
     (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]]

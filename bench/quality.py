@@ -1,4 +1,4 @@
-"""Measures how far x16 and x8 are from PyTorch's f32, beside PyTorch's own bf16 autocast and llama.cpp's Q8_0.
+"""Measures how far x16 and x8 are from f32, beside PyTorch's bf16 autocast and llama.cpp's Q8_0.
 
 `error` compares the next-token distributions and the gradients on the text's first 2 x 256 tokens.
 `perplexity` scores the text's first --rows x 512 tokens, and compares their distributions.
@@ -104,7 +104,9 @@ def report_perplexity(options: argparse.Namespace) -> None:
     gguf = llama_cpp.convert(source, options.model, "q8_0", options.cache)
 
     def run_isobit(mode: str, ids: list[int], out: Path) -> None:
-        probe.ask(options.build, [{"logits": ids, "out": out}], model=options.model, math=mode, seq_len=length)
+        probe.ask(
+            options.build, [{"logits": ids, "out": out}], model=options.model, math=mode, seq_len=length
+        )
 
     writers = {f"isobit {mode}": partial(run_isobit, mode) for mode in options.math}
     writers["llama.cpp Q8_0"] = partial(llama_cpp.write_logits, source, gguf)
@@ -118,7 +120,9 @@ def report_perplexity(options: argparse.Namespace) -> None:
             for name, values in logits.items():
                 losses[name].append(float(torch.nn.functional.cross_entropy(values[:-1], ids[1:])))
                 kls[name].append(divergences(logits["PyTorch f32"], values))
-    print("| arithmetic | perplexity | mean KL | without first tokens | second halves |\n|---|---|---|---|---|")
+    print(
+        "| arithmetic | perplexity | mean KL | without first tokens | second halves |\n|---|---|---|---|---|"
+    )
     exact = math.exp(statistics.fmean(losses["PyTorch f32"]))
     for name in losses:
         perplexity = math.exp(statistics.fmean(losses[name]))

@@ -22,7 +22,7 @@ import llama_cpp
 import probe
 
 HERE = Path(__file__).resolve().parent
-ROWS = ["train", "tiny", "prefill", "decode"]
+PEER_TYPES = {"x16": ["f16", "bf16"], "x8": ["q8_0"]}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,25 @@ class Training:
         return Sample(self.batch_size * self.seq_len / step, run.peak_mib)
 
 
+@dataclass(frozen=True)
+class Inference:
+    """As in llama-bench, prefill ends at the last token's logits, and decoding starts from one token."""
+
+    title: str
+    prompt: int
+    new: int = 0
+    runs: int = 3
+
+
+INFERENCE = {
+    "prefill": Inference("prefill 512 tokens", 512),
+    "decode": Inference("decode 128 tokens", 0, 128),
+    "long-prefill": Inference("prefill 4,096 tokens", 4096, runs=1),
+    "long-decode": Inference("decode 64 tokens after 4,096", 4096, 64),
+}
+ROWS = ["train", "tiny", *INFERENCE]
+
+
 def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -63,14 +82,14 @@ def random_ids(model: Path, count: int, length: int) -> list[list[int]]:
     return [chance.choices(range(vocabulary), k=length) for _ in range(count)]
 
 
-def train_isobit(work: Training, options: argparse.Namespace) -> Sample:
+def train_isobit(work: Training, math: str, options: argparse.Namespace) -> Sample:
     """The memory is that of the whole command, reading the data and saving the model included."""
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data.jsonl")
         rows = random_ids(work.model, work.steps * work.batch_size, work.seq_len)
         data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
         run = {"data": data, "out": Path(folder, "run"), "lr": 1e-4, "device": "cpu", "isa": options.isa}
-        command = [str(options.build / "isobit"), "train", "--json"]
+        command = [str(options.build / "isobit"), "train", "--json", f"--math={math}"]
         return work.time(command + probe.flags(work.options(options.threads) | run), {})
 
 
@@ -93,27 +112,32 @@ def pytorch_settings(work: Training, options: argparse.Namespace) -> dict[str, C
     return settings
 
 
-def infer_isobit(prompt: int, new: int, options: argparse.Namespace) -> Sample:
-    """As in llama-bench, prefill ends at the last token's logits, and decoding starts from one token."""
-    request = {"prompt": random_ids(options.model, 1, prompt or 1)[0], "max_tokens": new or 1}
+def infer_isobit(work: Inference, math: str, options: argparse.Namespace) -> Sample:
+    (ids,) = random_ids(options.model, 1, work.prompt or 1)
+    warm_up = {"prompt": ids[:512], "max_tokens": 2}
+    request = {"prompt": ids, "max_tokens": work.new + 1}
+    model = {"model": options.model, "init": options.init, "math": math, "seq_len": len(ids) + work.new + 1}
     machine = {"device": "cpu", "isa": options.isa, "threads": options.threads}
-    answers = probe.ask(
-        options.build, [request] * 4, model=options.model, seq_len=prompt + new + 1, **machine
-    )
-    return Sample((prompt + new) / statistics.median(answer["seconds"] for answer in answers[1:]))
+    _, *answers = probe.ask(options.build, [warm_up, *[request] * work.runs], **model, **machine)
+    seconds = statistics.median(answer["decode_seconds" if work.new else "seconds"] for answer in answers)
+    return Sample((work.new or work.prompt) / seconds)
 
 
-def llama_cpp_settings(prompt: int, new: int, options: argparse.Namespace) -> dict[str, Contender]:
+def llama_cpp_settings(work: Inference, math: str, options: argparse.Namespace) -> dict[str, Contender]:
     source = options.llama_cpp or llama_cpp.build(options.cache)
+    sizes = {"depth": work.prompt, "prompt": 0} if work.new else {"prompt": work.prompt}
 
     def run(dtype: str, flash: str) -> Sample:
-        gguf = llama_cpp.convert(source, options.model, dtype, options.cache)
+        if options.init:
+            gguf = llama_cpp.seeded(options.model, dtype, options.cache)
+        else:
+            gguf = llama_cpp.convert(source, options.model, dtype, options.cache)
         times = llama_cpp.seconds(
-            source, gguf, prompt=prompt, new=new, flash=flash, threads=options.threads, runs=3
+            source, gguf, **sizes, new=work.new, flash=flash, threads=options.threads, runs=work.runs
         )
-        return Sample((prompt + new) / statistics.median(times))
+        return Sample((work.new or work.prompt) / statistics.median(times))
 
-    choices = itertools.product(["f16", "bf16"], ["on", "off"])
+    choices = itertools.product(PEER_TYPES[math], ["on", "off"])
     return {f"llama.cpp {dtype} flash {flash}": partial(run, dtype, flash) for dtype, flash in choices}
 
 
@@ -152,40 +176,41 @@ def compare(
     return rows
 
 
-def training_rows(name: str, options: argparse.Namespace) -> list[str]:
+def training_rows(name: str, math: str, options: argparse.Namespace) -> list[str]:
     if name == "tiny":
         title, work = "train a tiny Llama", Training(HERE / "tiny", True, 16, 128, warm_up=10, steps=50)
     else:
-        title, work = "train", Training(options.model, False, 2, 512, warm_up=3, steps=6)
-    title += f", {work.batch_size} x {work.seq_len}"
-    isobit = partial(train_isobit, work, options)
+        title, work = "train", Training(options.model, options.init, 2, 512, warm_up=3, steps=6)
+    title = f"`{math}` {title}, {work.batch_size} x {work.seq_len}"
+    isobit = partial(train_isobit, work, math, options)
     return compare(title, isobit, pytorch_settings(work, options), options, memory=name == "train")
 
 
-def inference_rows(name: str, options: argparse.Namespace) -> list[str]:
-    prompt, new = (512, 0) if name == "prefill" else (0, 128)
-    isobit = partial(infer_isobit, prompt, new, options)
-    return compare(f"{name} {prompt + new} tokens", isobit, llama_cpp_settings(prompt, new, options), options)
+def inference_rows(name: str, math: str, options: argparse.Namespace) -> list[str]:
+    work = INFERENCE[name]
+    isobit = partial(infer_isobit, work, math, options)
+    return compare(f"`{math}` {work.title}", isobit, llama_cpp_settings(work, math, options), options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     probe.add_arguments(parser)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--math", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
+    parser.add_argument("--init", action="store_true", help="random weights, for a folder of bench/shapes")
     parser.add_argument("--turns", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument(
         "--peer", default="", help='try only settings with these words, such as "bf16 compiled"'
     )
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--isa", default="auto", help="isobit's kernels")
-    parser.add_argument("--llama-cpp", type=Path, help=f"a llama.cpp source folder with {llama_cpp.BENCH}")
-    parser.add_argument("--cache", type=Path, required=True, help="for llama.cpp and PyTorch's compiled code")
+    llama_cpp.add_arguments(parser)
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)
 
     rows = []
-    for name in options.rows:
-        rows += training_rows(name, options) if name in ("train", "tiny") else inference_rows(name, options)
+    for math, name in itertools.product(options.math, options.rows):
+        rows += (inference_rows if name in INFERENCE else training_rows)(name, math, options)
     print(f"{options.threads} threads\n\n| work | isobit | peer | ratio | the peer's best setting |")
     print("|---|---|---|---|---|", *rows, sep="\n")
 
