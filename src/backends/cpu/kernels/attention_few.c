@@ -153,17 +153,42 @@ V_INLINE void mix(const job *j, const unit *u, const iso_word *values, int count
         }
 }
 
+static int key_row(const iso_call *call, const iso_run *run, int position)
+{
+    return ((const int32_t *)call->in[2].data)[run->pages + position / ISO_RUN] * ISO_RUN;
+}
+
+/* How many rows on, counting through the slabs, lie the keys that are read next: this unit's, or the next's.
+ */
+static ptrdiff_t rows_to_next(const job *j, const unit *u, int position)
+{
+    const iso_call *call = j->call;
+    const int row = key_row(call, u->run, position);
+    if (position + ISO_RUN <= u->run->position)
+        return key_row(call, u->run, position + ISO_RUN) - row;
+    const int head = (u->kv_head + 1) % call->attrs.heads.kv_heads;
+    const iso_run *run = u->run + !head;
+    if (run == (const iso_run *)call->in[1].data + iso_live(&call->in[1]) || !run->length)
+        return 0;
+    return (head - u->kv_head) * (ptrdiff_t)j->cache.rows + key_row(call, run, first_position(call, run)) -
+           row;
+}
+
 static void find_shares(const job *j, const unit *u, int position, void *shares)
 {
     const iso_slabs *cache = &j->cache;
-    const int32_t *page = (const int32_t *)j->call->in[2].data + u->run->pages + position / ISO_RUN;
-    const int row = page[0] * ISO_RUN, next = page[position + ISO_RUN <= u->run->position] * ISO_RUN;
+    const int row = key_row(j->call, u->run, position);
     const int count = ISO_MIN(ISO_RUN, u->last[u->count - 1] + 1 - position);
     const int keys = u->kv_head, values = keys + j->call->attrs.heads.kv_heads;
-    const ptrdiff_t ahead = (ptrdiff_t)(next - row) * cache->width;
-    fetch_lines(iso_slab_scale(cache, keys, next), ISO_RUN, false);
-    fetch_lines(iso_slab_scale(cache, values, next), ISO_RUN, false);
+    const ptrdiff_t next = rows_to_next(j, u, position), ahead = next * cache->width;
+    fetch_lines(iso_slab_scale(cache, keys, row) + next, ISO_RUN, false);
+    fetch_lines(iso_slab_scale(cache, values, row) + next, ISO_RUN, false);
     vec scores[FEW_QUERIES][VECS];
+    /* The loops below fetch only as many rows as they read. */
+    const int read = ISO_ROUND_UP(count, ISO_LANES);
+    for (int slab = keys; position && slab <= values; slab += values - keys)
+        fetch_lines(iso_slab_row(cache, slab, row + read) + ahead, (size_t)(ISO_RUN - read) * cache->width,
+                    false);
     if (count < ISO_RUN)
         memset(scores, 0, u->count * sizeof *scores);
     find_scores(u, iso_slab_row(cache, keys, row), cache->width, count, ahead, scores);

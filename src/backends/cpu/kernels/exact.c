@@ -101,20 +101,21 @@ V_INLINE void join_micro(method how, bool columns, int rows, const block *k, int
 V_INLINE void join_panel(method how, bool columns, const block *k, int rows, fetcher ahead, float *c)
 {
     enum { A_WORDS = MICRO_ROWS * MICRO_VECS * ISO_LANES / 2 };
+    const method rest = how == BYTES ? BYTES : PLAIN; /* for the last few rows */
     for (int col = 0; col < ISO_PANEL; col += MICRO_VECS * ISO_LANES)
         for (int row = 0; row < rows; row += MICRO_ROWS) {
             if (ahead.a) {
                 fetch_lines(ahead.a, how == BYTES ? A_WORDS / 2 : A_WORDS, false);
                 ahead.a += how == BYTES ? A_WORDS / 2 : A_WORDS;
             }
-            if (columns || how == WINOGRAD || rows - row > MICRO_ROWS / 2)
+            if (columns || rows - row > MICRO_ROWS / 2)
                 join_micro(how, columns, MICRO_ROWS, k, row, col, &ahead, c);
             else if (rows - row > 2)
-                join_micro(how, false, MICRO_ROWS / 2, k, row, col, &ahead, c);
+                join_micro(rest, false, MICRO_ROWS / 2, k, row, col, &ahead, c);
             else if (how != BYTES || rows - row == 2)
-                join_micro(how, false, 2, k, row, col, &ahead, c);
+                join_micro(rest, false, 2, k, row, col, &ahead, c);
             else
-                join_micro(how, false, 1, k, row, col, &ahead, c);
+                join_micro(rest, false, 1, k, row, col, &ahead, c);
             fetch_some(&iso_wanted, k->wanted);
         }
 }
@@ -164,7 +165,7 @@ static method method_for(const iso_cpu *cpu, const iso_view *a, int rows, int wo
 {
     if (a->x8)
         return BYTES;
-    return HAS_WINOGRAD && cpu->winograd && rows >= ISO_LANES && words >= ISO_STRIP_WORDS ? WINOGRAD : PLAIN;
+    return HAS_WINOGRAD && cpu->winograd && rows > MICRO_ROWS && words >= ISO_STRIP_WORDS ? WINOGRAD : PLAIN;
 }
 
 /* With few rows, b's memory is what matters. Each panel is then read from end to end, and fetched two blocks
