@@ -16,7 +16,7 @@ from small_models import random_documents, write_ids
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 ISA_NEEDS = {"avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"}}
 MATHS = ["x16", "f32", "x8"]
-X8_DIGEST = "TBD"
+X8_DIGEST = "cc67ca22a6f850307c654ae179ead946c3edbd59d974b7b7c51bdfae65343d01"
 
 # Each model comes with documents, --seq-len and --batch-size. The ragged steps have 12 documents longer than
 # half a bin, so more bins than the 8 groups, and short ones to fill the gaps.
