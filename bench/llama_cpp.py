@@ -68,14 +68,17 @@ def seeded(shape: Path, dtype: str, cache: Path) -> Path:
     import numpy as np
 
     text = (shape / "config.json").read_text()
-    path = cache / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}-{dtype}.gguf"
+    path = cache / f"seeded-{hashlib.sha256(text.encode()).hexdigest()[:16]}-{dtype}.gguf"
     if path.exists():
         return path
     config, kind = json.loads(text), gguf.GGMLQuantizationType[dtype.upper()]
     width, ffn = config["hidden_size"], config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
-    writer.add_tokenizer_model("no_vocab")
+    # llama-server needs a vocabulary, though any will do.
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*tokens, *(f"w{n}" for n in range(len(tokens), config["vocab_size"]))])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(width)

@@ -21,6 +21,7 @@ import speed
 from serving import Json, Server, ask, ask_shuffled, mixed_requests, run_server
 
 PEER_TYPES = {"x16": ["f16", "bf16"], "x8": ["q8_0"]}
+SERVERS = ["isobit", "llama-server"]
 CONTEXT = 512
 
 
@@ -78,7 +79,7 @@ def report_throughput(options: argparse.Namespace) -> None:
     rows = []
     for math in options.math:
         ours = isobit_command(options, math, options.clients, draft_tokens=0, no_prefix_reuse=True)
-        peers = {}
+        peers: dict[str, speed.Contender] = {}
         for dtype, flash, cache in itertools.product(PEER_TYPES[math], ["on", "off"], ["unified", "split"]):
             flags = ["-fa", flash, "-kvu" if cache == "unified" else "-no-kvu", "--cache-ram", 0]
             command = peer_command(options, dtype, options.clients, *flags, "--no-cache-prompt")
@@ -117,7 +118,8 @@ def report_sameness(options: argparse.Namespace) -> None:
     )
     print("| server | speculation |", *(f"{n} at once |" for n in options.at_once))
     print("|---" * (2 + len(options.at_once)) + "|")
-    for name, commands in servers.items():
+    for name in options.servers:
+        commands = servers[name]
         with run_server(commands[0]) as server:
             expected = [ask(server, request) for request in requests]
         for speculation, command in zip(["off", "on"], commands, strict=True):
@@ -146,6 +148,7 @@ def main() -> None:
     parser.add_argument(
         "--peer", default="", help='try only settings with these words, such as "bf16 on split"'
     )
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS, help="for `sameness`")
     parser.add_argument("--at-once", type=int, nargs="+", default=[1, 8, 32], help="clients for `sameness`")
     parser.add_argument(
         "--text", type=Path, default=speed.HERE.parent / "LICENSE", help="the source of its prompts"

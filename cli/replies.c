@@ -106,7 +106,7 @@ int cli_run_replies(cli_replies *replies)
     for (int i = 0; i < replies->count; i++)
         CLI_TRY(start_reply(replies, i));
     replies->started = cli_now();
-    while (goes_on(replies))
+    while (replies->count > 0 && goes_on(replies))
         CLI_TRY(step(replies));
     for (int i = 0; i < replies->count; i++)
         iso_engine_cancel(replies->inference->engine, i);

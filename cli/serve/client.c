@@ -2,6 +2,7 @@
 
 #include <event2/bufferevent.h>
 #include <poll.h>
+#include <strings.h>
 
 #include "http.h"
 
@@ -66,6 +67,11 @@ bool serve_open_client(serve_client *client, struct evhttp_request *request, ser
 
 void serve_start_stream(serve_client *client)
 {
+    /* Without chunks, as in HTTP/1.0, only closing can end a stream. Later versions keep alive unasked. */
+    struct evkeyvalq *asked = evhttp_request_get_input_headers(client->request);
+    const char *wish = evhttp_find_header(asked, "Connection");
+    if (wish && strcasecmp(wish, "close") != 0)
+        evhttp_remove_header(asked, "Connection");
     struct evkeyvalq *headers = evhttp_request_get_output_headers(client->request);
     evhttp_add_header(headers, "Content-Type", "text/event-stream");
     evhttp_add_header(headers, "Cache-Control", "no-cache");

@@ -125,14 +125,6 @@ static void pause_listening(struct evconnlistener *listener, void *context)
         evconnlistener_disable(listener);
 }
 
-static bool is_loopback(const struct sockaddr_storage *address)
-{
-    if (address->ss_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> IN_CLASSA_NSHIFT ==
-               IN_LOOPBACKNET;
-    return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
-}
-
 static int describe_socket(serve_http *http)
 {
     const int socket = evhttp_bound_socket_get_fd(http->socket);
@@ -147,7 +139,7 @@ static int describe_socket(serve_http *http)
         return cli_error("cannot set up the socket: %s", strerror(errno));
     snprintf(http->url, sizeof http->url, address.ss_family == AF_INET ? "http://%s:%s" : "http://[%s]:%s",
              host, port);
-    http->on_loopback = is_loopback(&address);
+    http->on_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
     return 0;
 }
 

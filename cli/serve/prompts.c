@@ -29,7 +29,7 @@ static bool read_ids(const serve_model *model, const json_t *list, iso_ids *ids,
     if (!json_is_array(list))
         return serve_refuse(error, "prompt",
                             "\"prompt\" must be a string, an array of token ids, or an array of either");
-    if (!(ids->items = malloc((json_array_size(list) + 1) * sizeof *ids->items)))
+    if (!(ids->items = calloc(json_array_size(list) + 1, sizeof *ids->items)))
         return serve_no_memory(error);
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *id = json_array_get(list, i);

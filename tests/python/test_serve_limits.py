@@ -2,12 +2,14 @@
 
 import json
 import math
+import resource
+import select
 import shutil
 import signal
 import socket
 import struct
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -175,7 +177,8 @@ def test_a_client_that_sends_too_much_hears_why(server):
 
 
 def test_old_and_pipelining_clients(server):
-    assert exchange(server, raw_post(SHORT | {"stream": True}, "1.0")).endswith("data: [DONE]\n\n")
+    stream = exchange(server, raw_post(SHORT | {"stream": True}, "1.0\r\nConnection: keep-alive"))
+    assert stream.endswith("data: [DONE]\n\n") and "Content-Length" not in stream
     three = raw_post(SHORT | {"stream": True}) + raw_post(SHORT) + raw_post({"prompt": "2"}, "1.0")
     answers = exchange(server, three)
     assert answers.index("[DONE]") < answers.index("ok END!") < answers.index("5 € each")
@@ -255,6 +258,19 @@ def test_the_queue_is_bounded(serve, scripted_model):
             assert refusal(own.fetch(COMPLETIONS, SHORT), 429)["code"] == "queue_full"
         with closing(waiting):
             assert waiting.getresponse().status == 200
+
+
+def test_connections_past_the_limit_on_files_wait(serve, scripted_model):
+    with serve(scripted_model) as own:
+        resource.prlimit(own.process.pid, resource.RLIMIT_NOFILE, (32, 32))
+        with ExitStack() as idle:
+            for _ in range(40):
+                idle.enter_context(connect(own, b""))
+            waiting = own.send(COMPLETIONS, SHORT)
+            assert not select.select([waiting.sock], [], [], 0.2)[0]
+        with closing(waiting):
+            assert waiting.getresponse().status == 200
+        assert own.log().count("\n") == 1
 
 
 def test_output_is_bounded(server):
