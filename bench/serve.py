@@ -1,6 +1,7 @@
 """Puts `isobit serve` and llama.cpp's llama-server under the same load.
 
 `throughput` times 16 clients, which send distinct prompts. Neither server speculates or reuses a prefix.
+`editing` times one client's decoding with speculation, on replies that mostly repeat their prompts.
 `sameness` counts the answers to 200 seeded requests that change when other requests run beside them.
 """
 
@@ -12,17 +13,45 @@ import random
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import llama_cpp
 import probe
 import speed
-from serving import Json, Server, ask, ask_shuffled, mixed_requests, run_server
+from serving import Json, Server, ask, ask_shuffled, mixed_requests, run_server, stream_chunks
 
 PEER_TYPES = {"x16": ["f16", "bf16"], "x8": ["q8_0"]}
 SERVERS = ["isobit", "llama-server"]
 CONTEXT = 512
+TABLE_HEAD = "| work | isobit | llama-server | ratio | its best setting |\n|---|---|---|---|---|"
+
+EDITS = [
+    """Rename the variable `total` to `result`, and repeat the whole function.
+
+```python
+def average_price(orders, tax_rate):
+    if not orders:
+        raise ValueError("there are no orders")
+    total = 0.0
+    count = 0
+    for order in orders:
+        if order.cancelled or order.quantity <= 0:
+            continue
+        total += order.price * order.quantity
+        count += order.quantity
+    if count == 0:
+        return None
+    return round(total * (1 + tax_rate) / count, 2)
+```""",
+    """Correct the spelling in this text, and repeat it in full.
+
+The ferry leaves the harbour at seven each morning and reaches the island an hour later. Passengers with \
+bicycles should arive early, because the lower deck fills quickly in summer. Tickets can be bought on \
+board, but the office on the pier gives a discount for a return journey. In bad wether the crossing may \
+be cancelled at short notice, and tickets are then valid on the next day.""",
+]
 
 
 def has_weights(model: Path) -> bool:
@@ -86,9 +115,46 @@ def report_throughput(options: argparse.Namespace) -> None:
             peers[f"{dtype} flash {flash} {cache} cache"] = partial(throughput, command, options)
         work = f"{math}, {options.clients} clients, {options.prompt} + {options.new} tokens"
         rows += speed.compare(work, partial(throughput, ours, options), peers, options)
-    print(
-        "| work | isobit | llama-server | ratio | its best setting |\n|---|---|---|---|---|", *rows, sep="\n"
-    )
+    print(TABLE_HEAD, *rows, sep="\n")
+
+
+def editing_speed(command: list[object]) -> speed.Sample:
+    """Tokens a second after each reply's first."""
+    tokens, seconds = 0, 0.0
+    settings = {
+        "temperature": 0,
+        "max_tokens": 200,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    with run_server(command) as server:
+        ask(server, {"prompt": "Hello", "max_tokens": 20})
+        for edit in EDITS:
+            request = {"messages": [{"role": "user", "content": edit}], **settings}
+            with closing(server.send("/v1/chat/completions", request)) as connection:
+                lines = [(time.perf_counter(), line.decode()) for line in connection.getresponse()]
+            chunks = stream_chunks("".join(line for _, line in lines))
+            first = next(n for n, chunk in enumerate(chunks) if chunk["choices"][0]["delta"].get("content"))
+            tokens += chunks[-1]["usage"]["completion_tokens"] - 1
+            seconds += lines[-1][0] - lines[2 * first][0]
+    return speed.Sample(tokens / seconds)
+
+
+def report_editing(options: argparse.Namespace) -> None:
+    methods: dict[str, list[object]] = {kind: [kind] for kind in ["ngram-simple", "ngram-map-k", "ngram-mod"]}
+    for match, draft in [(3, 7), (3, 15), (6, 15)]:
+        sizes = ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", draft]
+        methods[f"ngram-simple n={match} m={draft}"] = ["ngram-simple", *sizes]
+    rows = []
+    for math in options.math:
+        ours = partial(editing_speed, isobit_command(options, math, 1))
+        for title, choices in [("plain", {"none": ["none"]}), ("speculating", methods)]:
+            peers: dict[str, speed.Contender] = {}
+            for dtype, name in itertools.product(PEER_TYPES[math], choices):
+                command = peer_command(options, dtype, 1, "--spec-type", *choices[name])
+                peers[f"{dtype} {name}"] = partial(editing_speed, command)
+            rows += speed.compare(f"{math}, editing, beside a {title} peer", ours, peers, options)
+    print(TABLE_HEAD, *rows, sep="\n")
 
 
 def count_changes(expected: list[list[Json]], found: list[list[Json]]) -> str:
@@ -134,10 +200,11 @@ def report_sameness(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"throughput": report_throughput, "sameness": report_sameness}
+    parts = {"throughput": report_throughput, "editing": report_editing, "sameness": report_sameness}
     parser.add_argument("part", choices=parts)
     probe.add_arguments(parser)
     llama_cpp.add_arguments(parser)
+    parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--math", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--clients", type=int, default=16)

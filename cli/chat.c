@@ -188,6 +188,7 @@ int cli_chat(int argc, const char **argv)
         CLI_SAMPLING_OPTIONS(&s.sampling),
         CLI_ENGINE_OPTIONS(&s.engine),
         CLI_MACHINE_OPTIONS(&s.shared),
+        CLI_HELPER_OPTIONS(&s.shared),
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL [OPTION...]", options));

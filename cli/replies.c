@@ -32,6 +32,7 @@ static int start_reply(const cli_replies *replies, int index)
 static int add_token(cli_replies *replies, const iso_event *event)
 {
     cli_reply *reply = &replies->items[event->tag];
+    /* A pass that checks guesses may have gone on past a stop string. */
     if (reply->finish)
         return 0;
     CLI_TRY(cli_check_logprobs(&event->logprob, 1));
@@ -103,10 +104,12 @@ int cli_run_replies(cli_replies *replies)
 {
     if (!(replies->items = calloc(replies->count, sizeof *replies->items)))
         return cli_no_memory();
-    for (int i = 0; i < replies->count; i++)
-        CLI_TRY(start_reply(replies, i));
+    int submitted = 0;
+    do
+        CLI_TRY(start_reply(replies, submitted));
+    while (++submitted < replies->count);
     replies->started = cli_now();
-    while (replies->count > 0 && goes_on(replies))
+    while (goes_on(replies))
         CLI_TRY(step(replies));
     for (int i = 0; i < replies->count; i++)
         iso_engine_cancel(replies->inference->engine, i);

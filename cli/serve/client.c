@@ -6,6 +6,11 @@
 
 #include "http.h"
 
+/* Only Linux has it. macOS reports a half-closed socket as POLLHUP. */
+#ifndef POLLRDHUP
+#define POLLRDHUP 0
+#endif
+
 static void end(serve_client *client, bool abandoned)
 {
     evhttp_connection_set_closecb(client->connection, NULL, NULL);
@@ -40,8 +45,8 @@ static void check_presence(evutil_socket_t unused, short what, void *context)
 {
     (void)unused, (void)what;
     serve_client *client = context;
-    struct pollfd hangup = {socket_of(client), POLLRDHUP};
-    if (poll(&hangup, 1, 0) > 0) {
+    struct pollfd hangup = {socket_of(client), POLLIN | POLLRDHUP};
+    if (poll(&hangup, 1, 0) > 0 && hangup.revents & ~POLLIN) {
         serve_drop_client(client);
         return;
     }

@@ -1,7 +1,6 @@
 #include "jobs.h"
 
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "../output.h"
@@ -27,7 +26,7 @@ typedef struct {
 struct serve_jobs {
     serve_job_options options;
     struct event_base *base;
-    int bell;
+    int bell[2]; /* a pipe, by which other threads wake the loop */
     struct event *ringing;
     serve_readers readers;
     serve_stepper *stepper;
@@ -198,12 +197,13 @@ static void pass_on_failure(serve_jobs *jobs)
     serve_abort_jobs(jobs, &error);
 }
 
-/* The bell counts down by one, so sockets get their turn between passes. */
+/* One ring is heard at a time, so sockets get their turn between passes. */
 static void on_bell(evutil_socket_t bell, short what, void *context)
 {
     (void)what;
     serve_jobs *jobs = context;
-    eventfd_read(bell, &(eventfd_t){0});
+    if (read(bell, &(char){0}, 1) < 1)
+        return;
     serve_pass *pass = serve_take_pass(jobs->stepper);
     /* A failure loses events, so it must be known before any that follow it. */
     pass_on_failure(jobs);
@@ -283,6 +283,14 @@ void serve_write_job_metrics(serve_jobs *jobs, struct evbuffer *out)
     serve_write_metrics(&jobs->metrics, &state.engine, out);
 }
 
+static bool open_bell(serve_jobs *jobs)
+{
+    jobs->bell[0] = jobs->bell[1] = -1;
+    return !pipe(jobs->bell) && !evutil_make_socket_nonblocking(jobs->bell[1]) &&
+           (jobs->ringing = event_new(jobs->base, jobs->bell[0], EV_READ | EV_PERSIST, on_bell, jobs)) &&
+           !event_add(jobs->ringing, NULL);
+}
+
 serve_jobs *serve_open_jobs(struct event_base *base, const serve_job_options *options)
 {
     const int capacity = options->model->most_choices;
@@ -293,11 +301,8 @@ serve_jobs *serve_open_jobs(struct event_base *base, const serve_job_options *op
     jobs->base = base;
     jobs->capacity = capacity;
     jobs->readers = (serve_readers){options->model, options->engine, options->seed};
-    jobs->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | EFD_SEMAPHORE);
-    if (jobs->bell >= 0 &&
-        (jobs->ringing = event_new(base, jobs->bell, EV_READ | EV_PERSIST, on_bell, jobs)) &&
-        !event_add(jobs->ringing, NULL) && serve_start_readers(&jobs->readers, jobs->bell) &&
-        (jobs->stepper = serve_start_stepper(options->engine, jobs->bell)))
+    if (open_bell(jobs) && serve_start_readers(&jobs->readers, jobs->bell[1]) &&
+        (jobs->stepper = serve_start_stepper(options->engine, jobs->bell[1])))
         return jobs;
     serve_close_jobs(jobs);
     return NULL;
@@ -314,7 +319,7 @@ void serve_close_jobs(serve_jobs *jobs)
     serve_stop_stepper(jobs->stepper);
     if (jobs->ringing)
         event_free(jobs->ringing);
-    if (jobs->bell >= 0)
-        close(jobs->bell);
+    for (int i = 0; i < 2 && jobs->bell[i] >= 0; i++)
+        close(jobs->bell[i]);
     free(jobs);
 }

@@ -1,11 +1,19 @@
 #include "queue.h"
 
-#include <sys/eventfd.h>
+#include <errno.h>
+#include <unistd.h>
 
 serve_queue serve_make_queue(int capacity, int bell)
 {
     return (serve_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .capacity = capacity,
                          .bell = bell};
+}
+
+void serve_ring(const serve_queue *queue)
+{
+    /* A full pipe already holds more rings than there is news. */
+    while (queue->bell >= 0 && write(queue->bell, "", 1) < 0 && errno == EINTR)
+        continue;
 }
 
 void serve_push(serve_queue *queue, void *item)
@@ -20,8 +28,7 @@ void serve_push(serve_queue *queue, void *item)
     queue->count++;
     pthread_cond_signal(&queue->changed);
     pthread_mutex_unlock(&queue->lock);
-    if (queue->bell >= 0)
-        eventfd_write(queue->bell, 1);
+    serve_ring(queue);
 }
 
 static void *take(serve_queue *queue, bool wait)

@@ -19,8 +19,11 @@ typedef struct {
     bool closed;
 } serve_queue;
 
-/* A `capacity` of 0 sets no limit. `bell` is an eventfd to ring at each push, or -1. */
+/* A `capacity` of 0 sets no limit. `bell` is -1, or a pipe that never blocks, and gets a byte at each push.
+ */
 serve_queue serve_make_queue(int capacity, int bell);
+
+void serve_ring(const serve_queue *queue);
 
 /* Waits while the queue is full and open. */
 void serve_push(serve_queue *queue, void *item);

@@ -26,7 +26,7 @@ typedef struct {
     int thread_count;
 } serve_readers;
 
-/* The caller sets the first three members. `bell` is the eventfd of `done`. Stop them even if this fails. */
+/* The caller sets the first three members. The bell is that of `done`. Stop them even if this fails. */
 bool serve_start_readers(serve_readers *readers, int bell);
 
 /* Leaves unread what is still waiting. */

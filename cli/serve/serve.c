@@ -187,6 +187,7 @@ int cli_serve(int argc, const char **argv)
         CLI_SAMPLING_OPTIONS(&o.sampling),
         CLI_ENGINE_OPTIONS(&o.engine),
         CLI_MACHINE_OPTIONS(&o.shared),
+        CLI_HELPER_OPTIONS(&o.shared),
         {0},
     };
     CLI_TRY(cli_parse(argc, argv, "--model MODEL [--port N] [OPTION...]", options));

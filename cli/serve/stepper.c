@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 
 /* How far the engine may run ahead of the thread that writes replies. */
 enum { MOST_WAITING_PASSES = 16 };
@@ -31,7 +30,7 @@ static void report_failure(serve_stepper *stepper, const char *message)
     stepper->state.failing = true;
     snprintf(stepper->state.failure, sizeof stepper->state.failure, "%s", message);
     pthread_mutex_unlock(&stepper->lock);
-    eventfd_write(stepper->passes.bell, 1);
+    serve_ring(&stepper->passes);
 }
 
 static void free_order(order *o)

@@ -21,7 +21,7 @@ typedef struct {
     char failure[256];
 } serve_stepper_state;
 
-/* Rings the eventfd `bell` after each pass or failure. Returns NULL on failure. */
+/* Rings the bell after each pass or failure. Returns NULL on failure. */
 serve_stepper *serve_start_stepper(iso_engine *engine, int bell);
 void serve_stop_stepper(serve_stepper *stepper);
 
