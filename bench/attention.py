@@ -40,8 +40,9 @@ class Shape:
 
 
 def median_seconds(turn: Callable[[], float], limit: float) -> float:
-    turn()
-    seconds = [turn()]
+    """The first turn only warms up, unless it takes over a second."""
+    first = turn()
+    seconds = [first if first > 1 else turn()]
     while len(seconds) < MOST_TURNS and sum(seconds) < limit:
         seconds.append(turn())
     return statistics.median_low(seconds)

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ops/attention.h"
+#include "ops/attention_operands.h"
 
 /* A run's values repacked to +-512, with a scale for each channel. */
 typedef struct {
@@ -113,8 +114,8 @@ static void add_key_run(workspace *w, const iso_run *keys, int head)
         }
     }
     for (int j = 0; j < keys->count; j++) {
-        iso_add_scaled(iso_row(out, keys->row + j) + key_col, 1, w->dk[j], size);
-        iso_add_scaled(iso_row(out, keys->row + j) + value_col, 1, w->dv[j], size);
+        iso_add_scaled(iso_dqkv_at(w->call, keys->row + j, key_col), 1, w->dk[j], size);
+        iso_add_scaled(iso_dqkv_at(w->call, keys->row + j, value_col), 1, w->dv[j], size);
     }
 }
 
@@ -127,14 +128,15 @@ static iso_status attention_grad(const iso_call *call)
     const iso_view *out = &call->out[0];
     const iso_run *runs = call->in[1].data;
     w->call = call, w->size = h->head_size, w->exact = iso_is_packed(call->in[0].type);
-    memset(out->data, 0, (size_t)iso_live(out) * out->cols * sizeof(float));
+    for (int n = 0; n < 3 && out[n].type; n++)
+        memset(out[n].data, 0, (size_t)iso_live(out) * out[n].cols * sizeof(float));
     for (const iso_run *keys = runs; keys < runs + iso_live(&call->in[1]); keys++)
         for (int head = 0; keys->length && head < h->heads; head++)
             add_key_run(w, keys, head);
     /* The score scale comes last, with a zero added as in the forward pass. */
     for (int row = 0; row < iso_live(out); row++)
         for (int col = 0; col < (h->heads + h->kv_heads) * h->head_size; col++)
-            iso_row(out, row)[col] = fmaf(iso_row(out, row)[col], call->attrs.scalar, 0);
+            *iso_dqkv_at(call, row, col) = fmaf(*iso_dqkv_at(call, row, col), call->attrs.scalar, 0);
     free(w);
     return ISO_OK;
 }
@@ -152,5 +154,9 @@ void iso_attention_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
     back.in[2] = iso_recall(g, iso_value_pack(g, node->out[0]));
     back.in[3] = iso_recall(g, node->out[1]);
     back.out[0] = iso_tensor_along(g, ISO_F32, dy, node->in[0]->cols);
+    const iso_node *packing = node->in[0]->type == ISO_HEAD_PACK ? node->in[0]->producer : NULL;
+    if (packing && packing->in[3])
+        for (int n = 0; n < 3; n++)
+            back.out[n] = iso_tensor_along(g, ISO_F32, dy, packing->in[n ? 3 : 0]->cols);
     iso_flow(g, node->in[0], iso_append(g, back));
 }

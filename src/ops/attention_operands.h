@@ -36,13 +36,28 @@ ISO_INLINE void iso_copy_columns(const iso_call *call, int first, int end)
     }
 }
 
-/* The input of a call that packs heads which holds column `*col` of qkv. Changes that to the input's own. */
+/* Of queries, keys and values, the one that holds column `*col` of qkv; that becomes its own column.
+ * `queries` may be all of qkv, and `keys` comes just before the values. */
+ISO_INLINE const iso_view *iso_part_at(const iso_view *queries, const iso_view *keys, int *col)
+{
+    if (*col < queries->cols)
+        return queries;
+    const bool is_value = *col >= queries->cols + keys->cols;
+    *col -= queries->cols + (is_value ? keys->cols : 0);
+    return keys + is_value;
+}
+
+/* The input of a call that packs heads. */
 ISO_INLINE const iso_view *iso_head_source(const iso_call *call, int *col)
 {
-    const int queries = call->in[0].cols, keys = call->in[3].cols;
-    const int slot = *col < queries ? 0 : *col < queries + keys ? 3 : 4;
-    *col -= slot == 0 ? 0 : slot == 3 ? queries : queries + keys;
-    return &call->in[slot];
+    return iso_part_at(&call->in[0], &call->in[3], col);
+}
+
+/* A place in dqkv, which attention's gradient writes as three outputs if its pack came from three inputs. */
+ISO_INLINE float *iso_dqkv_at(const iso_call *call, int row, int col)
+{
+    const iso_view *part = iso_part_at(&call->out[0], &call->out[1], &col);
+    return iso_row(part, row) + col;
 }
 
 #endif

@@ -29,13 +29,21 @@ static const form_case cases[] = {
     {"unmasked/odd", 3, 65, 131, 6, 2, 14},
     {"unmasked/one_source", 1, 129, 129, 2, 2, 64, false, ONE_SOURCE},
     {"unmasked/projected", 2, 40, 40, 2, 2, 64, false, PROJECTED},
+    /* Only this much work makes a GPU put several runs in a task. */
+    {"gpu/heads_64", 12, 200, 200, 16, 16, 64, true},
+    {"gpu/heads_128", 12, 200, 200, 16, 8, 128, true},
+    {"gpu/unmasked", 20, 70, 200, 10, 10, 64},
 };
 
-enum { MOST_VALUES = 1 << 18, INPUTS = 4 };
+enum { INPUTS = 4 };
 
-typedef struct {
-    float result[MOST_VALUES], gradients[INPUTS - 1][MOST_VALUES];
-} outcome;
+/* At least those of any tensor. */
+static size_t most_values(const form_case *c)
+{
+    const size_t width = (size_t)c->heads * c->size,
+                 rows = (size_t)c->examples * ISO_MAX(c->queries, c->keys);
+    return ISO_MAX(rows, width) * width;
+}
 
 static iso_var *attend(iso_net *net, const form_case *c, bool layered, iso_var *const *in)
 {
@@ -52,20 +60,21 @@ static iso_var *attend(iso_net *net, const form_case *c, bool layered, iso_var *
 }
 
 /* Some heads are zeros, tiny, or so large that their softmax has one term. */
-static void fill(float *x, int size, uint32_t seed)
+static void fill(float *x, size_t count, int size, uint32_t seed)
 {
-    for (uint32_t i = 0; i < MOST_VALUES; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         const uint32_t kind = iso_hash(seed + i / size) % 32;
         const float factor = kind == 0 ? 0 : kind == 1 ? 1e-15f : kind == 2 ? 30 : 1;
         x[i] = ((float)(iso_hash(~seed - i) % 4001) / 1000 - 2) * factor;
     }
 }
 
-/* The loss is the mean of the result times the last input. */
-static outcome *run_form(iso_runtime *runtime, iso_math math, const form_case *c, bool layered)
+/* Gives the result and three gradients, followed by the inputs. The loss is the mean of the result times the
+ * last. */
+static float *run_form(iso_runtime *runtime, iso_math math, const form_case *c, bool layered)
 {
-    static float values[INPUTS][MOST_VALUES];
-    outcome *out = calloc(1, sizeof *out);
+    const size_t count = most_values(c);
+    float *out = calloc(count * 2 * INPUTS, sizeof *out);
     assert_non_null(out);
     iso_net *net;
     expect_ok(iso_net_open(runtime, math, 1, &net));
@@ -77,41 +86,45 @@ static outcome *run_form(iso_runtime *runtime, iso_math math, const form_case *c
             ISO_DIMS(ISO_BATCH, of_keys ? c->keys : c->queries, of_keys ? c->kv_heads : c->heads, c->size);
         in[n] = iso_net_input(net, (const char *[]){"q", "k", "v", "w"}[n], ISO_FLOATS, dims);
         expect_ok(iso_net_freeze(net, in[n], n == INPUTS - 1));
-        fill(values[n], c->size, (uint32_t)n << 24);
-        feeds[n] = (iso_feed){in[n], values[n]};
+        float *values = out + (INPUTS + n) * count;
+        fill(values, count, c->size, (uint32_t)n << 24);
+        feeds[n] = (iso_feed){in[n], values};
     }
     iso_var *y = attend(net, c, layered, in);
     const iso_net_batch batch = {c->examples, feeds, INPUTS};
-    expect_ok(iso_net_run(net, y, &batch, out->result));
+    expect_ok(iso_net_run(net, y, &batch, out));
     expect_ok(iso_net_backward(net, iso_nn_multiply(net, y, in[3]), &batch, NULL));
     for (int n = 0; n < (c->operands == SEPARATE ? 3 : 1); n++)
-        expect_ok(iso_net_gradient(net, in[n], out->gradients[n]));
+        expect_ok(iso_net_gradient(net, in[n], out + (1 + n) * count));
     if (c->operands == PROJECTED)
-        expect_ok(iso_net_gradient(net, iso_net_find(net, "a.k_proj.weight"), out->gradients[1]));
+        expect_ok(iso_net_gradient(net, iso_net_find(net, "a.k_proj.weight"), out + 2 * count));
     iso_net_close(net);
     return out;
 }
 
-static void expect_same(const char *what, const float *got, const float *expected)
+static void expect_same(const char *what, const float *got, const float *expected, size_t count)
 {
-    for (int i = 0; i < MOST_VALUES; i++)
+    for (size_t i = 0; i < count; i++)
         if (iso_bits(got[i]) != iso_bits(expected[i]) || !isfinite(got[i]))
-            fail_msg("value %d of %s is %a layer by layer, and %a in one op", i, what, got[i], expected[i]);
+            fail_msg("value %zu of %s is %a layer by layer, and %a in one op", i, what, got[i], expected[i]);
 }
 
 /* The data-flow form is also compared with the reference, op by op. */
 static void run_variant(void **state)
 {
     test_variant v = *(const test_variant *)*state;
-    outcome *forms[2];
+    if (strstr(v.name, "/gpu/") && (v.options.device != ISO_DEVICE_CUDA || v.math != ISO_MATH_X16))
+        skip();
+    const size_t count = most_values(&cases[v.number]);
+    float *forms[2];
     for (int layered = 0; layered < 2; layered++, v.options.dispatch = ISO_DISPATCH_SINGLE) {
         iso_runtime *runtime = open_or_skip(&v);
         forms[layered] = run_form(runtime, v.math, &cases[v.number], layered);
         iso_runtime_close(runtime);
     }
-    expect_same("the result", forms[1]->result, forms[0]->result);
-    for (int n = 0; n < INPUTS - 1; n++)
-        expect_same((const char *[]){"dQ", "dK", "dV"}[n], forms[1]->gradients[n], forms[0]->gradients[n]);
+    for (int n = 0; n < INPUTS; n++)
+        expect_same((const char *[]){"the result", "dQ", "dK", "dV"}[n], forms[1] + n * count,
+                    forms[0] + n * count, count);
     free(forms[0]);
     free(forms[1]);
 }

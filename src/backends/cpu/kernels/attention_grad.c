@@ -1,6 +1,7 @@
 /* Attention's gradient, in three phases: repack the keys by channel; take each head through each document,
  * with queries in the lanes; add up each group's heads. */
 #include "heads.h"
+#include "ops/attention_operands.h"
 
 typedef struct {
     head_shape shape;
@@ -307,20 +308,20 @@ static void add_heads(const void *context, int task, const iso_worker *worker)
     const iso_run *run = (const iso_run *)call->in[1].data + task;
     const workspace w = workspace_of(call, worker);
     const int group = h->heads / h->kv_heads, size = w.shape.size;
-    if (!run->length)
-        memset(iso_row(&call->out[0], run->row), 0, sizeof(float) * run->count * call->out[0].cols);
+    for (int n = 0; !run->length && n < 3 && call->out[n].type; n++)
+        memset(iso_row(&call->out[n], run->row), 0, sizeof(float) * run->count * call->out[n].cols);
     for (int kv_head = 0; run->length && kv_head < h->kv_heads; kv_head++)
         for (int row = run->row; row < run->row + run->count; row++) {
-            float *sums = head_sums_at(call, &w, kv_head * group, row),
-                  *to = iso_row(&call->out[0], row) + (h->heads + kv_head) * size;
+            float *sums = head_sums_at(call, &w, kv_head * group, row);
+            const int cols[] = {(h->heads + kv_head) * size, (h->heads + h->kv_heads + kv_head) * size};
             for (int part = 0; part < 2; part++)
-                fetch_lines(to + 8 * call->out[0].cols + part * h->kv_heads * size, size, true);
+                fetch_lines(iso_dqkv_at(call, row + 8, cols[part]), size, true);
             for (int head = 1; head < group; head++)
                 for (int d = 0; d < 2 * w.shape.channels; d += ISO_LANES)
                     v_store(sums + d, v_add(v_load(sums + d),
                                             v_load(head_sums_at(call, &w, kv_head * group + head, row) + d)));
-            write_scaled(to, sums, size, call->attrs.scalar);
-            write_scaled(to + h->kv_heads * size, sums + w.shape.channels, size, 1);
+            write_scaled(iso_dqkv_at(call, row, cols[0]), sums, size, call->attrs.scalar);
+            write_scaled(iso_dqkv_at(call, row, cols[1]), sums + w.shape.channels, size, 1);
         }
 }
 

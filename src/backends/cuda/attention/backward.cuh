@@ -184,8 +184,12 @@ key_gradient(const __grid_constant__ iso_call call, const __grid_constant__ grad
                     fragment value_part, key_part;
                     Cores::mix(value_part, for_values.pairs, stage.d_out[n]);
                     Cores::finish(value_part);
+                    /* Wide heads have no registers for both parts at once. */
+                    if constexpr (Shape::PANELS > 1)
+                        for_values.join(dv[n], value_part), Cores::finish(dv[n]);
                     Cores::mix(key_part, for_keys.pairs, stage.channels[n]);
-                    for_values.join(dv[n], value_part);
+                    if constexpr (Shape::PANELS == 1)
+                        for_values.join(dv[n], value_part);
                     const held_floats channel_scales = stage.channel_scales[n];
                     Cores::finish(key_part);
                     for_keys.join(dk[n], key_part, channel_scales);

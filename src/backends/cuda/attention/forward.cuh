@@ -107,7 +107,7 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
             scale_columns(u, key_scales);
             if (!whole.holds(step))
                 mask::of_queries(h, a.run, step).fill(u, -INFINITY);
-            softmax.find_tops(u);
+            softmax.find_tops_by_bits(u);
             rounded_weights weights;
             if (whole.holds(step) &&
                 __all_sync(ALL_LANES, is_tame(softmax.run[0].top) && is_tame(softmax.run[1].top))) {

@@ -38,13 +38,14 @@ ISO_DEVICE int late(int x)
     return x;
 }
 
-/* A float for each column, in the order that lets a thread read its own four at a time. */
+/* A float for each column, in the order that lets a thread read its own four at a time. Neighbours trade
+ * places, which puts each in another register bank than the sum that it multiplies. */
 struct alignas(16) column_floats {
     float slots[ISO_RUN];
 
     static ISO_DEVICE int slot(int column)
     {
-        return (column & 0x31) | (column & 6) << 1 | (column & 8) >> 2;
+        return (column & 0x30) | (~column & 1) | (column & 6) << 1 | (column & 8) >> 2;
     }
 };
 
@@ -62,7 +63,7 @@ struct held_floats {
     ISO_DEVICE float of_value(int i) const
     {
         const float4 four = fours[i / 8];
-        return i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
+        return i & 4 ? (i & 1 ? four.z : four.w) : (i & 1 ? four.x : four.y);
     }
 };
 
@@ -104,6 +105,17 @@ template <typename Combine> ISO_DEVICE float across_row(const fragment &x, int s
     for (int i = 4 + 2 * side; i < HELD; i += 4)
         even = combine(even, x[i]), odd = combine(odd, x[i + 1]);
     return across_quad(combine(even, odd), combine);
+}
+
+/* The same on their bits. Two integer maxima in a row are one instruction. */
+template <typename Bits, typename Combine>
+ISO_DEVICE Bits across_row_bits(const fragment &x, int side, Combine combine)
+{
+    Bits all = combine(iso_bits(x[2 * side]), iso_bits(x[2 * side + 1]));
+#pragma unroll
+    for (int i = 4 + 2 * side; i < HELD; i += 4)
+        all = combine(combine(all, iso_bits(x[i])), iso_bits(x[i + 1]));
+    return across_quad(all, combine);
 }
 
 ISO_DEVICE float row_peak(const fragment &x, int side)

@@ -36,9 +36,13 @@ struct carver {
         return (T *)((uintptr_t)base + first);
     }
 
-    task_list take_list(const iso_call &call, int groups, bool by_keys)
+    /* A small batch fills the device only with smaller tasks, and the longest of them ends sooner. */
+    template <typename Shape> task_list take_list(const device &gpu, const iso_call &call, bool by_keys)
     {
-        const int members = by_keys ? 1 : call.attrs.heads.heads / call.attrs.heads.kv_heads;
+        const iso_heads &h = call.attrs.heads;
+        const int members = by_keys ? 1 : h.heads / h.kv_heads;
+        const int units = call.in[0].rows / ISO_RUN * h.kv_heads * members;
+        const int groups = std::clamp((2 * units + gpu.processors) / (3 * gpu.processors), 1, Shape::GROUPS);
         return {take<task_list::progress>(1), take<task>(task_list::capacity(call.in[1], members, groups)),
                 members, groups, by_keys};
     }
@@ -74,7 +78,7 @@ template <typename Cores, typename Shape> struct forward_kernel {
 
     static void launch(launcher &on, const iso_call &call)
     {
-        const task_list list = carver{(char *)call.scratch}.take_list(call, Shape::GROUPS, false);
+        const task_list list = carver{(char *)call.scratch}.take_list<Shape>(on.gpu, call, false);
         const iso_view &pack = call.in[0], &cache = call.in[3];
         const auto packed = Cores::describe(on, integer_rows::of(pack));
         forward_operands<Cores> in = {packed, packed, key_layout::of_pack(pack, call.attrs.heads), list};
@@ -88,10 +92,10 @@ template <typename Cores, typename Shape> struct forward_kernel {
                   in);
     }
 
-    static size_t scratch_bytes(const device &, const iso_call &call)
+    static size_t scratch_bytes(const device &gpu, const iso_call &call)
     {
         carver parts{};
-        parts.take_list(call, Shape::GROUPS, false);
+        parts.take_list<Shape>(gpu, call, false);
         return parts.used;
     }
 };
@@ -108,20 +112,12 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
                suits<Cores, SIZE>(gpu, call, ISO_MAX(QUERY_SHARED, KEY_SHARED));
     }
 
-    /* A task of keys goes through every query head, so a small batch fills the device only with smaller
-     * tasks. */
-    static int key_groups(const device &gpu, const iso_call &call)
-    {
-        const int units = call.in[0].rows / ISO_RUN * call.attrs.heads.kv_heads;
-        return std::clamp((2 * units + gpu.processors) / (3 * gpu.processors), 1, KeyShape::GROUPS);
-    }
-
     static gradient_scratch lay_out(carver &parts, const device &gpu, const iso_call &call)
     {
         const iso_heads &h = call.attrs.heads;
         const size_t rows = call.in[0].rows, packed_heads = h.heads + h.kv_heads;
-        return {parts.take_list(call, QueryShape::GROUPS, false),
-                parts.take_list(call, key_groups(gpu, call), true),
+        return {parts.take_list<QueryShape>(gpu, call, false),
+                parts.take_list<KeyShape>(gpu, call, true),
                 parts.take<int>(1),
                 integer_rows::of(call.in[0]),
                 parts.take<__half>((packed_heads + h.heads) * rows * SIZE),

@@ -48,11 +48,8 @@ struct rounded_weights {
         lift = 0x1p24f;
 #pragma unroll
         for (int side = 0; side < 2; side++) {
-            uint32_t most = max(iso_bits(weights[2 * side]), iso_bits(weights[2 * side + 1]));
-#pragma unroll
-            for (int i = 4 + 2 * side; i < HELD; i += 4)
-                most = __vimax3_u32(most, iso_bits(weights[i]), iso_bits(weights[i + 1]));
-            most = across_quad(most, [](uint32_t a, uint32_t b) { return max(a, b); });
+            const auto most =
+                across_row_bits<uint32_t>(weights, side, [](uint32_t a, uint32_t b) { return max(a, b); });
             const float inverse = set_scale(side, iso_float(most));
 #pragma unroll
             for (int i = 2 * side; i < HELD; i += 4)

@@ -62,8 +62,8 @@ ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scra
             inverse[k] = reciprocal(scale[k]);
         }
         if (first_token == 0) {
-            *(float2 *)&channel_scales->slots[column_floats::slot(channel)] = {scale[0], scale[1]};
-            *(float2 *)&channel_scales->slots[column_floats::slot(channel + 2)] = {scale[2], scale[3]};
+            *(float2 *)&channel_scales->slots[column_floats::slot(channel + 1)] = {scale[1], scale[0]};
+            *(float2 *)&channel_scales->slots[column_floats::slot(channel + 3)] = {scale[3], scale[2]};
         }
 #pragma unroll
         for (int n = 0; n < 8; n++)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/attention/fragment.cuh"
+#include "ops/attention_operands.h"
 #include "ops/attention_runs.h"
 
 namespace iso::attention
@@ -171,6 +172,25 @@ struct online_softmax {
         }
     }
 
+    /* The same, mostly in half the instructions. As signed integers, floats are in order unless all are
+     * negative, and a product's NaN is the largest. */
+    ISO_DEVICE void find_tops_by_bits(const fragment &u)
+    {
+        int most[2];
+#pragma unroll
+        for (int side = 0; side < 2; side++)
+            most[side] = across_row_bits<int>(u, side, [](int a, int b) { return max(a, b); });
+        if (__any_sync(ALL_LANES, (most[0] | most[1]) < 0))
+#pragma unroll
+            for (int side = 0; side < 2; side++) {
+                const int least = across_row_bits<int>(u, side, [](int a, int b) { return min(a, b); });
+                most[side] = most[side] < 0 ? least : most[side];
+            }
+#pragma unroll
+        for (int side = 0; side < 2; side++)
+            run[side].top = ceilf(iso_float(most[side]) * query_scale[side]);
+    }
+
     /* Turns `u` into the weights of the values. */
     template <typename Mask, typename Term>
     ISO_DEVICE void weigh(fragment &u, const held_floats &value_scales, const Mask &seen, Term term)
@@ -304,9 +324,12 @@ ISO_DEVICE void add_dk_dv(const iso_call &call, const iso_run &run, int kv_head,
     const float factor = (member + 1) * h.kv_heads == h.heads ? call.attrs.scalar : 1;
 #pragma unroll
     for (int first = 0; first < size; first += ISO_RUN, dk++, dv++) {
-        const int col = (h.heads + kv_head) * size + first;
-        const fragment_place keys(call.out[0], run, col, size - first);
-        const fragment_place values(call.out[0], run, col + h.kv_heads * size, size - first);
+        const auto place = [&](int head) {
+            int col = (h.heads + late(head)) * size + first;
+            const iso_view &part = *iso_part_at(&call.out[0], &call.out[1], &col);
+            return fragment_place(part, run, col, size - first);
+        };
+        const fragment_place keys = place(kv_head), values = place(h.kv_heads + kv_head);
         fragment key_total = {}, value_total = {};
         if (member)
             keys.load(key_total), values.load(value_total);
