@@ -19,7 +19,7 @@ import gpu_training
 import probe
 
 HERE = Path(__file__).resolve().parent
-PARTS = ["checks", "training", "inference"]
+PARTS = ["checks", "training", "inference", "streams"]
 Timing = Callable[[], list[str]]
 
 
@@ -39,15 +39,20 @@ class Report:
             self.say(f"FAILED: {name}: {error}")
 
 
-def run_all(options: argparse.Namespace, report: Report) -> list[str]:
+def run_all(parts: set[str], options: argparse.Namespace, report: Report) -> list[str]:
     shapes = HERE / "shapes"
     small, large = (HERE / "tiny",) * 2 if options.tiny else (shapes / "135m", shapes / "1b")
     preparations: dict[str, Iterator[Timing]] = {}
-    if "training" in options.parts:
+    if "training" in parts:
         preparations["training the small shape"] = gpu_training.prepare(small, 16, options)
         preparations["training the large shape"] = gpu_training.prepare(large, 4, options)
-    if "inference" in options.parts:
+    if "inference" in parts:
         preparations["inference"] = gpu_inference.prepare(large, options)
+    if "streams" in parts:
+        for length in (options.seq_len // 16, 2 * options.seq_len):
+            for attention in (None, "sdpa", "flex_attention") if options.peers else (None,):
+                name = f"streams after {length} tokens, {attention or 'isobit'}"
+                preparations[name] = gpu_inference.prepare_streams(large, length, attention, options)
     timings: dict[str, list[Timing]] = {name: [] for name in preparations}
     rows: list[str] = []
 
@@ -64,7 +69,7 @@ def run_all(options: argparse.Namespace, report: Report) -> list[str]:
             rows.append(row)
 
     tasks = {name: partial(prepare, name, ready) for name, ready in preparations.items()}
-    if "checks" in options.parts:
+    if "checks" in parts:
         tasks |= {name: partial(check, name, task) for name, task in gpu_checks.checks(small, large, options)}
     with ThreadPoolExecutor(len(tasks) + 1) as pool:
         list(pool.map(report.attempt, tasks, tasks.values()))
@@ -90,7 +95,9 @@ def main() -> None:
     options.seq_len = 128 if options.tiny else 2048
 
     report = Report()
-    if rows := run_all(options, report):
+    # The peers of "streams" would not fit in memory beside the others.
+    phases = (set(options.parts) - {"streams"}, set(options.parts) & {"streams"})
+    if rows := [row for parts in phases for row in run_all(parts, options, report)]:
         print("\n| work | run by | speed | time | peak memory |\n|---|---|---|---|---|", *rows, sep="\n")
     if report.failures:
         sys.exit("These failed:\n  " + "\n  ".join(report.failures))

@@ -1,4 +1,4 @@
-"""The rows of gpu.py's table that time one stream of generation: isobit beside transformers."""
+"""The rows of gpu.py's table that time generation, of one stream and of many: isobit beside transformers."""
 
 import argparse
 import statistics
@@ -12,19 +12,19 @@ from speed import random_ids
 from worker import Worker
 
 HERE = Path(__file__).resolve().parent
-NEW_TOKENS, TURNS = 40, 3
+NEW_TOKENS, TURNS, STREAMS = 40, 3, 64
 Ask = Callable[[dict[str, object]], dict[str, float]]
 
 
 def median_seconds(ask: Ask, prompt: list[int], max_tokens: int) -> float:
-    request: dict[str, object] = {"prompt": prompt, "max_tokens": max_tokens}
+    request: dict[str, object] = {"prompts": [prompt], "max_tokens": max_tokens}
     return statistics.median(ask(request)["seconds"] for _ in range(TURNS))
 
 
 def warm_up(ask: Ask, prompts: list[list[int]]) -> None:
     """Some kernels are chosen for each length of the cache, so every length is met once."""
     for prompt in prompts:
-        ask({"prompt": prompt, "max_tokens": NEW_TOKENS})
+        ask({"prompts": [prompt], "max_tokens": NEW_TOKENS})
 
 
 def rows(name: str, ask: Ask, prompts: list[list[int]]) -> list[str]:
@@ -71,3 +71,41 @@ def prepare(model: Path, options: argparse.Namespace) -> Iterator[Callable[[], l
         for compiled in (False, True):
             warm_up(ask_peer(peer, compiled, options), prompts)
         yield partial(time_peer, peer, prompts, options)
+
+
+def stream_row(name: str, prompts: list[list[int]], answer: dict[str, float]) -> str:
+    rate = answer["decode_tokens"] / answer["decode_seconds"]
+    work = f"decode {len(prompts)} streams after {len(prompts[0])}"
+    return f"| {work} | {name} | {rate:,.0f} tokens/s | {1000 * len(prompts) / rate:.2f} ms | |"
+
+
+def time_our_streams(model: Path, prompts: list[list[int]], options: argparse.Namespace) -> list[str]:
+    """The first streams decode while the others' prompts go in, which lengthens their contexts."""
+    context = 2 * len(prompts[0]) + 2 * NEW_TOKENS
+    work = {"model": model, "init": True, "seq_len": context, "batch_size": STREAMS, "device": options.device}
+    with Worker([options.build / "isobit-probe", *probe.flags(work)]) as ours:
+        request = {"prompts": prompts, "passes": NEW_TOKENS - 1}
+        ours.ask(request)
+        return [stream_row(f"isobit ({ours.ask({})['runtime']})", prompts, ours.ask(request))]
+
+
+def time_peer_streams(
+    name: str, peer: Worker, prompts: list[list[int]], options: argparse.Namespace
+) -> list[str]:
+    with peer:
+        answer = ask_peer(peer, True, options)({"prompts": prompts, "max_tokens": NEW_TOKENS})
+    return [stream_row(name, prompts, answer)]
+
+
+def prepare_streams(
+    model: Path, length: int, attention: str | None, options: argparse.Namespace
+) -> Iterator[Callable[[], list[str]]]:
+    """As `prepare`: for isobit, or for the peer with that attention and a cache of just the size needed."""
+    prompts = random_ids(model, STREAMS, length)
+    if attention is None:
+        yield partial(time_our_streams, model, prompts, options)
+        return
+    work = {"model": model, "seq_len": length + NEW_TOKENS, "device": options.device, "attention": attention}
+    peer = Worker([sys.executable, HERE / "torch_generate.py", *probe.flags(work)])
+    ask_peer(peer, True, options)({"prompts": prompts, "max_tokens": NEW_TOKENS})
+    yield partial(time_peer_streams, f"transformers, compiled, {attention}", peer, prompts, options)

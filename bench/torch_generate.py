@@ -1,7 +1,7 @@
 """Times greedy generation in transformers, with bf16 and random weights.
 
-Each line of input is {"prompt": [ids], "max_tokens": N, "compiled": bool}, and each line of output holds the
-request's "seconds".
+Each line of input is {"prompts": [[ids], ...], "max_tokens": N, "compiled": bool}.
+The prompts have one length. Each line of output is as isobit-probe's.
 """
 
 import argparse
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import transformers
 
+PREFILL_TOKENS = 32768  # in one pass, which bounds its memory
+
 
 class Generator:
     """A bare loop, which is faster than transformers' own. Like isobit, it hands each token to the host."""
@@ -24,6 +26,7 @@ class Generator:
         with torch.device(self.device):
             factory = transformers.AutoModelForCausalLM
             self.model = factory.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+        self.attention = options.attention
         self.static_cache = transformers.StaticCache(config=config, max_cache_len=options.seq_len)
         self.compiled_step = torch.compile(self.step, mode="reduce-overhead", dynamic=False)
 
@@ -32,20 +35,32 @@ class Generator:
         logits: torch.Tensor = output.logits
         return logits.argmax(-1)
 
-    def generate(self, prompt: list[int], max_tokens: int, compiled: bool) -> list[int]:
-        """As in transformers' `generate`, only the steps after the prompt are compiled."""
+    def generate(self, prompts: list[list[int]], max_tokens: int, compiled: bool) -> dict[str, float]:
+        """As in transformers' `generate`, only the steps after the prompts are compiled."""
+        times = [time.perf_counter()]
         cache: Any = self.static_cache if compiled else transformers.DynamicCache(config=self.model.config)
         if compiled:
             cache.reset()
-        ids = torch.tensor([prompt], device=self.device)
-        positions = torch.arange(len(prompt), device=self.device)[None]
-        tokens: list[int] = []
-        while len(tokens) < max_tokens:
-            step = self.compiled_step if compiled and tokens else self.step
+        ids = torch.tensor(prompts, device=self.device)
+        positions = torch.arange(ids.shape[1], device=self.device)[None]
+        chunk = PREFILL_TOKENS // len(prompts)
+        self.model.config._attn_implementation = "sdpa"
+        while ids.shape[1] > chunk:
+            self.step(ids[:, :chunk], positions[:, :chunk], cache)
+            ids, positions = ids[:, chunk:], positions[:, chunk:]
+        for made in range(max_tokens):
+            step = self.compiled_step if compiled and made else self.step
+            if compiled and made == 1:
+                self.model.config._attn_implementation = self.attention
             ids = step(ids, positions, cache).clone()
             positions = (positions[0, -1] + 1).view(1, 1)
-            tokens.append(int(ids))
-        return tokens
+            ids.tolist()
+            times.append(time.perf_counter())
+        return {
+            "seconds": times[-1] - times[0],
+            "decode_seconds": times[-1] - times[1],
+            "decode_tokens": len(prompts) * (max_tokens - 1),
+        }
 
 
 def main() -> None:
@@ -53,14 +68,12 @@ def main() -> None:
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--seq-len", type=int, required=True, help="the length of the static cache")
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
+    parser.add_argument("--attention", default="sdpa", help="transformers' name for the compiled steps' kind")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     generator = Generator(parser.parse_args())
     for line in sys.stdin:
-        request = json.loads(line)
-        start = time.perf_counter()
-        generator.generate(**request)
-        print(json.dumps({"seconds": time.perf_counter() - start}), flush=True)
+        print(json.dumps(generator.generate(**json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

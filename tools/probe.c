@@ -9,6 +9,8 @@
  *   {"prompt": [ids], "max_tokens": N}         {"seconds", "decode_seconds", "decode_tokens", "passes",
  *                                               "logprob": the last token's}
  *   {"prompts": [[ids], ...], "max_tokens": N} the same, for streams that run at once
+ *   {"prompts": [[ids], ...], "passes": N}     {"decode_seconds", "decode_tokens"} of N passes with all
+ * streams
  *
  * Decoding is counted from the moment when every stream has its first token. No prefix is reused.
  */
@@ -156,11 +158,41 @@ static int describe(const iso_runtime *runtime)
                                     "multiply_adds", helper.multiply_adds, "seconds", helper.seconds));
 }
 
+/* Long prompts start their replies many passes apart, so the streams get no end and are dropped together. */
+static int time_passes(probe *p, const json_t *prompts, int passes)
+{
+    const int count = (int)json_array_size(prompts);
+    CLI_TRY(prepare_engine(p));
+    iso_engine *engine = p->inference.engine;
+    for (int i = 0; i < count; i++) {
+        CLI_TRY(read_document(p, json_array_get(prompts, i), i));
+        const iso_request request = {p->documents[i].ids, p->documents[i].length, p->options.seq_len,
+                                     .ignore_end = true, .tag = i};
+        CLI_TRY(cli_check(iso_engine_submit(engine, &request)));
+    }
+    decoding d = {p->documents, count, 0, cli_now()};
+    while (passes > 0) {
+        const iso_event *events;
+        int made;
+        passes -= !d.unstarted;
+        CLI_TRY(cli_check(iso_engine_step(engine, &events, &made)));
+        for (int i = 0; i < made; i++) {
+            if (events[i].finish)
+                return cli_error("a stream has ended; raise --seq-len");
+            count_token(&d, &events[i]);
+        }
+    }
+    const double seconds = cli_now() - d.since;
+    for (int i = 0; i < count; i++)
+        iso_engine_cancel(engine, i);
+    return cli_print_json(json_pack("{sf si}", "decode_seconds", seconds, "decode_tokens", d.tokens));
+}
+
 static int answer(probe *p, json_t *request)
 {
     json_t *ids;
     const char *path;
-    int max_tokens;
+    int max_tokens, passes;
     char sha256[65];
     if (json_unpack(request, "{!}") == 0)
         return describe(p->inference.runtime);
@@ -176,6 +208,8 @@ static int answer(probe *p, json_t *request)
         return time_generation(p, NULL, ids, max_tokens);
     if (json_unpack(request, "{so si!}", "prompts", &ids, "max_tokens", &max_tokens) == 0)
         return time_generation(p, ids, NULL, max_tokens);
+    if (json_unpack(request, "{so si!}", "prompts", &ids, "passes", &passes) == 0)
+        return time_passes(p, ids, passes);
     return cli_error("not a request; tools/probe.c lists them");
 }
 

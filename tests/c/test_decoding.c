@@ -1,10 +1,12 @@
-/* A GPU decodes with the CPU's tokens and log-probabilities. Single dispatch merges a token's calls into one
- * kernel, which `compare` never runs. Usage: [ISOBIT_TEST_BACKEND=cuda] test_decoding [pattern of names] */
+/* A GPU decodes with the CPU's tokens and log-probabilities. Single dispatch merges the calls on one row or
+ * a few, which `compare` never does.
+ * Usage: [ISOBIT_TEST_BACKEND=cuda] test_decoding [pattern of names] */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "arith/random.h"
 #include "base/array.h"
-#include "isobit/engine.h"
+#include "infer/runner.h"
 #include "support/scratch.h"
 
 enum { NEW_TOKENS = 12 };
@@ -46,8 +48,7 @@ static bool keep(void *context, const iso_event *event)
     return true;
 }
 
-/* Greedy and sampled replies: to the longest prompt, across the end of a run of keys, and to one token. */
-static replies decode(const shape *s, iso_device device)
+static iso_model *open_model(const shape *s, iso_device device)
 {
     iso_runtime *runtime;
     if (iso_runtime_open(&(iso_runtime_options){.device = device}, &runtime)) {
@@ -55,13 +56,39 @@ static replies decode(const shape *s, iso_device device)
             fail_msg("%s", iso_error_message());
         skip();
     }
+    scratch_json("config.json",
+                 "{'model_type': '%s', 'vocab_size': %d, 'hidden_size': %d, 'intermediate_size': %d,"
+                 " 'num_hidden_layers': %d, 'num_attention_heads': %d, 'num_key_value_heads': %d,"
+                 " 'head_dim': %d, 'max_position_embeddings': 32768, 'initializer_range': 0.1%s}",
+                 s->family, s->vocabulary, s->width, s->ffn_width, s->layers, s->heads, s->kv_heads,
+                 s->head_size, s->more);
     iso_model *model;
-    iso_engine *engine;
     expect_ok(iso_model_open(runtime, scratch_folder(), &(iso_model_options){.init = true}, &model));
-    expect_ok(iso_engine_open(model, &(iso_engine_options){s->longest_prompt + NEW_TOKENS}, &engine));
-    int32_t *ids = test_malloc(s->longest_prompt * sizeof *ids);
-    for (int i = 0; i < s->longest_prompt; i++)
+    return model;
+}
+
+static void close_model(iso_model *model)
+{
+    iso_runtime *runtime = model->runtime;
+    iso_model_close(model);
+    iso_runtime_close(runtime);
+}
+
+static int32_t *make_ids(const shape *s, int count)
+{
+    int32_t *ids = test_malloc(count * sizeof *ids);
+    for (int i = 0; i < count; i++)
         ids[i] = (int32_t)(iso_hash(i) % s->vocabulary);
+    return ids;
+}
+
+/* Greedy and sampled replies: to the longest prompt, across the end of a run of keys, and to one token. */
+static replies decode(const shape *s, iso_device device)
+{
+    iso_model *model = open_model(s, device);
+    iso_engine *engine;
+    expect_ok(iso_engine_open(model, &(iso_engine_options){s->longest_prompt + NEW_TOKENS}, &engine));
+    int32_t *ids = make_ids(s, s->longest_prompt);
     replies r = {0};
     const int lengths[] = {s->longest_prompt, 60, 1};
     for (int i = 0; i < 6; i++) {
@@ -71,20 +98,81 @@ static replies decode(const shape *s, iso_device device)
     }
     test_free(ids);
     iso_engine_close(engine);
-    iso_model_close(model);
-    iso_runtime_close(runtime);
+    close_model(model);
+    return r;
+}
+
+/* Each pass takes the next `tokens` of the first `streams`. The first stream starts with the longest prompt.
+ */
+static const struct {
+    int streams, tokens;
+} passes[] = {{4, 61}, {2, 1},  {13, 1}, {3, 5}, {30, 1}, {64, 1},
+              {70, 1}, {20, 6}, {70, 3}, {9, 7}, {1, 13}, {3, 50}};
+
+enum { STREAMS = 70, STREAM_PAGES = 3, PROMPT_ROWS = 512 };
+
+/* Rows that hold no token may hold anything, so they get NaNs. */
+static void spoil_cache(const iso_runner *runner)
+{
+    iso_backend *backend = runner->model->runtime->backend;
+    const size_t bytes = runner->caches[0].bytes;
+    void *nans = memset(test_malloc(bytes), 0xff, bytes);
+    for (int i = 0; i < runner->model->config.layers; i++)
+        expect_ok(backend->upload(backend, runner->caches[i].data, nans, bytes));
+    test_free(nans);
+}
+
+typedef struct {
+    uint32_t of[ISO_COUNT(passes)];
+} pass_hashes;
+
+/* The likeliest token after each row, and its log-probability, for streams that lie on shuffled pages. */
+static pass_hashes decode_streams(const shape *s, iso_device device)
+{
+    const int first_pages = ISO_CEIL_DIV(s->longest_prompt, ISO_RUN) + STREAM_PAGES,
+              context = first_pages * ISO_RUN;
+    const int pages = first_pages + (STREAMS - 1) * STREAM_PAGES;
+    iso_model *model = open_model(s, device);
+    iso_runner runner;
+    expect_ok(iso_runner_open(&runner, model, (iso_capacity){context, STREAMS, PROMPT_ROWS, pages, pages}));
+    if (device == ISO_DEVICE_CUDA)
+        spoil_cache(&runner);
+    int32_t *ids = make_ids(s, context + STREAMS), *table = test_calloc(pages, sizeof *table);
+    for (int i = 0; i < pages; i++) {
+        const int other = (int)(iso_hash(i) % (i + 1));
+        table[i] = table[other], table[other] = i;
+    }
+    const iso_request greedy = {0};
+    iso_piece pieces[STREAMS];
+    for (int i = 0; i < STREAMS; i++)
+        pieces[i] = (iso_piece){&greedy, ids + i, table + (i ? first_pages + (i - 1) * STREAM_PAGES : 0)};
+    for (; pieces->position < s->longest_prompt; pieces->position += pieces->count) {
+        pieces->count = ISO_MIN(PROMPT_ROWS, s->longest_prompt - pieces->position);
+        expect_ok(iso_runner_run(&runner, pieces, 1, false));
+    }
+    pass_hashes r = {0};
+    for (size_t n = 0; n < ISO_COUNT(passes); n++) {
+        for (int i = 0; i < passes[n].streams; i++)
+            pieces[i].count = pieces[i].asked = passes[n].tokens;
+        expect_ok(iso_runner_run(&runner, pieces, passes[n].streams, false));
+        for (int i = 0; i < passes[n].streams * passes[n].tokens; i++) {
+            iso_event event;
+            iso_runner_answer(&runner, i, &greedy, &event);
+            assert_true(isfinite(event.logprob));
+            r.of[n] = iso_hash(iso_hash(r.of[n] + event.id) + iso_bits(event.logprob));
+            pieces[i / passes[n].tokens].position++;
+        }
+    }
+    test_free(table);
+    test_free(ids);
+    iso_runner_close(&runner);
+    close_model(model);
     return r;
 }
 
 static void gpu_decodes_as_cpu(void **state)
 {
     const shape *s = *state;
-    scratch_json("config.json",
-                 "{'model_type': '%s', 'vocab_size': %d, 'hidden_size': %d, 'intermediate_size': %d,"
-                 " 'num_hidden_layers': %d, 'num_attention_heads': %d, 'num_key_value_heads': %d,"
-                 " 'head_dim': %d, 'max_position_embeddings': 32768, 'initializer_range': 0.1%s}",
-                 s->family, s->vocabulary, s->width, s->ffn_width, s->layers, s->heads, s->kv_heads,
-                 s->head_size, s->more);
     const replies gpu = decode(s, ISO_DEVICE_CUDA), cpu = decode(s, ISO_DEVICE_CPU);
     assert_int_equal(gpu.count, ISO_COUNT(gpu.tokens));
     for (int i = 0; i < gpu.count; i++)
@@ -93,12 +181,26 @@ static void gpu_decodes_as_cpu(void **state)
                      i / NEW_TOKENS, gpu.tokens[i], gpu.logprobs[i], cpu.tokens[i], cpu.logprobs[i]);
 }
 
+static void gpu_decodes_streams_as_cpu(void **state)
+{
+    const pass_hashes gpu = decode_streams(*state, ISO_DEVICE_CUDA),
+                      cpu = decode_streams(*state, ISO_DEVICE_CPU);
+    for (size_t n = 0; n < ISO_COUNT(passes); n++)
+        if (gpu.of[n] != cpu.of[n])
+            fail_msg("pass %zu, over %d tokens of %d streams, differs", n, passes[n].tokens,
+                     passes[n].streams);
+}
+
 int main(int argc, char **argv)
 {
-    struct CMUnitTest tests[ISO_COUNT(shapes)];
-    for (size_t i = 0; i < ISO_COUNT(shapes); i++)
-        tests[i] = (struct CMUnitTest){shapes[i].name, gpu_decodes_as_cpu, scratch_setup, scratch_teardown,
-                                       (void *)&shapes[i]};
+    struct CMUnitTest tests[2 * ISO_COUNT(shapes)];
+    char names[ISO_COUNT(tests)][64];
+    for (size_t i = 0; i < ISO_COUNT(tests); i++) {
+        const shape *s = &shapes[i / 2];
+        snprintf(names[i], sizeof names[i], "%s/%s", s->name, i % 2 ? "streams" : "alone");
+        tests[i] = (struct CMUnitTest){names[i], i % 2 ? gpu_decodes_streams_as_cpu : gpu_decodes_as_cpu,
+                                       scratch_setup, scratch_teardown, (void *)s};
+    }
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -297,6 +297,7 @@ static const test_case cases[] = {
     {"linear/one_row", run_graph, linear_bias_add, 1, 1, 1100, 530},
     {"linear/few_rows", run_graph, linear, 7, 3, 320, 200},
     {"linear/some_rows", run_graph, linear, 26, 19, 320, 70},
+    {"linear/few_rows_wide", run_graph, linear_bias_add, 100, 70, 130, 2201},
     {"linear/tall", run_graph, linear, 20, 12, 96, 1300},
     {"linear/non_finite", run_graph, linear_bias_add, 256, 200, 192, 130, true},
     {"rms_norm/tiles", run_graph, norm_linear, 256, 256, 320, 64},

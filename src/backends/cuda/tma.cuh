@@ -13,12 +13,12 @@ namespace iso
  * row r lies at place p ^ (r % 8). */
 enum { BOX_ROW_BYTES = 128 };
 
-/* Of fp16 or f32, in up to three dimensions. Past the edges, loads give zeros and stores are dropped. */
+/* Of fp16 or f32, in up to four dimensions. Past the edges, loads give zeros and stores are dropped. */
 inline CUtensorMap encode_map(launcher &on, bool halves, void *data, int rank, const cuuint64_t *size,
                               const cuuint64_t *strides, const cuuint32_t *box,
                               CUtensorMapL2promotion promotion)
 {
-    const cuuint32_t steps[] = {1, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
     CUtensorMap map = {};
     void *encode = nullptr;
     on.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));

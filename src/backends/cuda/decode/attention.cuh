@@ -81,7 +81,7 @@ template <int SIZE>
 __device__ void pack_heads(const attention_stage &s, const task &t, const chain<SIZE / CHAINS> &turn,
                            attention_workspace<SIZE> &w)
 {
-    constexpr int VALUES = SIZE / CHAINS, HALF = VALUES / 2;
+    constexpr int VALUES = SIZE / CHAINS;
     const int place = half_warp();
     if (place > NEW_VALUE)
         return;
@@ -90,25 +90,7 @@ __device__ void pack_heads(const attention_stage &s, const task &t, const chain<
                            : s.heads.heads + t.kv_head + (value ? s.heads.kv_heads : 0);
     chain<VALUES> heads[1], &x = heads[0];
     s.qkv.read(heads, head * SIZE, 0, (head + 1) * SIZE);
-    if (s.norm_weight) {
-        chain<VALUES> weight;
-        weight.load(s.norm_weight + (query ? 0 : SIZE));
-        const float inverse = iso_inverse_rms(x.squares(), SIZE, s.epsilon);
-#pragma unroll
-        for (int i = 0; i < VALUES; i++)
-            x.v[i] = value ? x.v[i] : x.v[i] * inverse * weight.v[i];
-    }
-    float peak = 0;
-#pragma unroll
-    for (int i = 0; i < HALF; i++) {
-        const float a = x.v[i], b = x.v[HALF + i], cosine = turn.v[i], sine = turn.v[HALF + i];
-        peak = iso_max_abs(a, iso_max_abs(b, peak));
-        x.v[i] = value ? a : fmaf(a, cosine, -(b * sine));
-        x.v[HALF + i] = value ? b : fmaf(b, cosine, a * sine);
-    }
-    peak = peak_in<CHAINS>(peak);
-    const float squares = x.squares(), value_scale = iso_value_scale(squares, peak);
-    x.pack(w.scales[place] = value ? value_scale : iso_norm_scale(squares),
+    x.pack(w.scales[place] = turn_head(x, turn, s.norm_weight, s.epsilon, query, value),
            [&](int i, __half integer) { w.heads[place][x.col(i)] = integer; });
 }
 

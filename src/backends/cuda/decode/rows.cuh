@@ -6,30 +6,35 @@
 namespace iso::decode
 {
 
-__device__ inline float map_column(const map_stage &s, int col)
+__device__ inline float map_before_sum(const map_stage &s, int row, int col)
 {
-    const float *a = (const float *)s.a.data;
+    const float *a = iso_row(&s.a, row);
     switch (s.op) {
     case ISO_OP_GATHER: {
-        const int row = *(const int32_t *)s.b;
-        return row < 0 || !iso_live(&s.out) ? 0 : iso_stored(&s.a, row, col);
+        const int index = ((const int32_t *)s.b)[row];
+        return index < 0 || !iso_live(&s.out) ? 0 : iso_stored(&s.a, index, col);
     }
     case ISO_OP_SWIGLU:
         return iso_swiglu_value(a[col], a[s.a.cols / 2 + col]);
     case ISO_OP_MAP:
-        return iso_map_value(s.function, a[col], s.b ? ((const float *)s.b)[col] : 0, s.scalar);
+        return iso_map_value(s.function, a[col],
+                             s.b ? ((const float *)s.b)[(size_t)row * s.out.cols + col] : 0, s.scalar);
     default:
         return a[col];
     }
 }
 
+__device__ inline float map_value(const map_stage &s, int row, int col)
+{
+    const float value = map_before_sum(s, row, col);
+    return s.addend ? value + s.addend[(size_t)row * s.out.cols + col] : value;
+}
+
 __device__ inline void run_map(const map_stage &s)
 {
     await_inputs();
-    for (int col = blockIdx.x * CREW + thread(); col < s.out.cols; col += gridDim.x * CREW) {
-        const float value = map_column(s, col);
-        iso_row(&s.out, 0)[col] = s.addend ? value + s.addend[col] : value;
-    }
+    for (int col = blockIdx.x * CREW + thread(); col < s.out.cols; col += gridDim.x * CREW)
+        iso_row(&s.out, 0)[col] = map_value(s, 0, col);
 }
 
 /* A row pack in shared memory, padded with zeros to whole chunks. */
@@ -58,17 +63,17 @@ struct shared_row {
 
 /* Returns the inverse rms. */
 template <int HELD>
-__device__ float normalize(chain<CHAIN> (&x)[HELD], const chain<CHAIN> (&weight)[HELD], const packed_row &row)
+__device__ float normalize(chain<CHAIN> (&x)[HELD], const chain<CHAIN> (&weight)[HELD], int cols,
+                           float epsilon)
 {
     __shared__ float squares[MOST_HELD * HALVES];
-    const int cols = row.stored.cols;
 #pragma unroll
     for (int n = 0; n < HELD; n++) {
         const float sum = x[n].squares();
         squares[n * HALVES + half_warp()] = (n * HALVES + half_warp()) * ISO_BLOCK < cols ? sum : 0;
     }
     sync_crew();
-    const float inverse = iso_inverse_rms(sum_block(squares, HELD * HALVES), cols, row.epsilon);
+    const float inverse = iso_inverse_rms(sum_block(squares, HELD * HALVES), cols, epsilon);
 #pragma unroll
     for (int n = 0; n < HELD; n++)
 #pragma unroll
@@ -90,7 +95,7 @@ __device__ void pack_blocks(const packed_row &row, int skipped, const shared_row
                        cols - (first + n * HALVES) * ISO_BLOCK);
     row.source.read(x, first * ISO_BLOCK, HALVES * ISO_BLOCK, cols);
     if (row.norm_weight) {
-        const float inverse = normalize(x, weight, row);
+        const float inverse = normalize(x, weight, cols, row.epsilon);
         if (outputs) {
             *outputs->inverse_rms = inverse;
 #pragma unroll
@@ -107,8 +112,8 @@ __device__ void pack_blocks(const packed_row &row, int skipped, const shared_row
     for (int n = 0; n < HELD; n++)
         if (const int block = first + n * HALVES; block < to.blocks) {
             __half *integers = to.integers + block * ISO_BLOCK + to.place(half_lane());
-            x[n].pack(to.scales[block] = iso_norm_scale(squares[n]),
-                      [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
+            to.scales[block] = pack_block(
+                x[n], squares[n], [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
         }
 }
 
