@@ -59,7 +59,7 @@ def on_clock(work: Callable[[], None]) -> Callable[[], float]:
 
 def as_cuda_graph(work: Callable[[], None]) -> Callable[[], float]:
     """Timed as isobit's plans are: one graph between two events."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()
@@ -67,7 +67,7 @@ def as_cuda_graph(work: Callable[[], None]) -> Callable[[], float]:
         work()
         graph.capture_end()
     torch.cuda.synchronize()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def turn() -> float:
         start.record()

@@ -37,6 +37,7 @@ C_TESTS = [
     ("products equal the reference on two blocks of threads", "test_ops /x16/", {"ISOBIT_CUDA_PAIRS": "1"}),
     ("every f32 op equals the reference", "test_ops /f32/", {}),
     ("the layer library equals the reference", "test_layers", {}),
+    ("attention's two forms are equal", "test_attention_forms", {}),
     ("decoding equals the CPU's", "test_decoding", {}),
     ("sampling equals the reference", "test_sampling", {}),
     ("ranks on the GPU and the CPU equal one process", "test_ranks /x16/", {}),
