@@ -13,10 +13,6 @@ static int start_reply(const cli_replies *replies, int index)
     const iso_tokenizer *tokenizer = replies->inference->tokenizer;
     iso_request request = replies->request;
     request.tag = request.choice = index;
-    reply->tokens = malloc(request.max_tokens * sizeof *reply->tokens);
-    reply->logprobs = malloc(request.max_tokens * sizeof *reply->logprobs);
-    if (!reply->tokens || !reply->logprobs)
-        return cli_no_memory();
     if (tokenizer)
         CLI_TRY(cli_check(iso_decoder_open(tokenizer, request.prompt,
                                            replies->is_answer ? 0 : request.prompt_length, true,
@@ -29,6 +25,23 @@ static int start_reply(const cli_replies *replies, int index)
     return cli_check(iso_engine_submit(replies->inference->engine, &request));
 }
 
+/* Replies are mostly far shorter than their limit, so the arrays double as they fill. */
+static int make_room(cli_reply *reply)
+{
+    if (reply->count & (reply->count - 1))
+        return 0;
+    const size_t capacity = reply->count ? 2 * (size_t)reply->count : 1;
+    int32_t *tokens = realloc(reply->tokens, capacity * sizeof *tokens);
+    if (!tokens)
+        return cli_no_memory();
+    reply->tokens = tokens;
+    float *logprobs = realloc(reply->logprobs, capacity * sizeof *logprobs);
+    if (!logprobs)
+        return cli_no_memory();
+    reply->logprobs = logprobs;
+    return 0;
+}
+
 static int add_token(cli_replies *replies, const iso_event *event)
 {
     cli_reply *reply = &replies->items[event->tag];
@@ -36,6 +49,7 @@ static int add_token(cli_replies *replies, const iso_event *event)
     if (reply->finish)
         return 0;
     CLI_TRY(cli_check_logprobs(&event->logprob, 1));
+    CLI_TRY(make_room(reply));
     reply->tokens[reply->count] = event->id;
     reply->logprobs[reply->count++] = event->logprob;
     reply->finish = event->finish;
@@ -104,10 +118,8 @@ int cli_run_replies(cli_replies *replies)
 {
     if (!(replies->items = calloc(replies->count, sizeof *replies->items)))
         return cli_no_memory();
-    int submitted = 0;
-    do
-        CLI_TRY(start_reply(replies, submitted));
-    while (++submitted < replies->count);
+    for (int i = 0; i < replies->count; i++)
+        CLI_TRY(start_reply(replies, i));
     replies->started = cli_now();
     while (goes_on(replies))
         CLI_TRY(step(replies));

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     const cli_inference *inference;
     iso_request request; /* its `max_tokens` fit in the context */
-    int count;           /* at least 1 */
+    int count;
     const cli_strings *stops;
     bool is_answer;                            /* to a chat, so it is no part of the prompt's text */
     bool print;                                /* stream the replies in order, each with a newline after it */
