@@ -23,31 +23,33 @@ typedef struct {
     char *sha256;
 } belongings;
 
-/* `text` receives the leader's, which the caller frees. */
-static iso_status tell_text(iso_ranks *ranks, char **text)
+/* Gives every rank a copy of the leader's `text`. The caller frees it, on failure too. */
+static iso_status tell_text(iso_ranks *ranks, const char *text, char **copy)
 {
-    size_t size = ranks->rank ? 0 : strlen(*text) + 1;
-    ISO_TRY(iso_ranks_tell(ranks, &size, sizeof size));
-    if (ranks->rank && !(*text = malloc(size)))
+    const size_t own = strlen(text);
+    size_t length = own;
+    ISO_TRY(iso_ranks_tell(ranks, &length, sizeof length));
+    if (!(*copy = calloc(length + 1, 1)))
         return iso_no_memory();
-    return iso_ranks_tell(ranks, *text, size);
+    memcpy(*copy, text, ISO_MIN(own, length));
+    return iso_ranks_tell(ranks, *copy, length + 1);
 }
 
-static iso_status require_same_run(const iso_job *job, const json_t *record, const char *leaders_text,
+static iso_status require_same_run(const json_t *record, const char *out, const char *leaders_text,
                                    const char *leaders_out)
 {
     json_t *leaders = json_loads(leaders_text, 0, NULL);
-    const char *version = iso_json_string(leaders, "isobit_version", "?"), *out = job->recipe.out;
+    const char *version = iso_json_string(leaders, "isobit_version", "?");
     iso_status status = ISO_OK;
     if (strcmp(version, iso_version()) != 0)
         status = iso_fail(ISO_MISMATCH, "this is isobit %s, but rank 0 has %s; install one version on all",
                           iso_version(), version);
-    else if (!out || strcmp(out, leaders_out) != 0)
+    else if (strcmp(out, leaders_out) != 0)
         status =
             iso_fail(ISO_MISMATCH,
-                     "--out is %s, but that of rank 0 is %s; the ranks share one run, so give all the same, "
-                     "or --alone for a run each",
-                     out ? out : "missing", leaders_out);
+                     "--out is \"%s\", but that of rank 0 is \"%s\"; the ranks share one run, so give all "
+                     "the same, or --alone for a run each",
+                     out, leaders_out);
     else
         status = iso_record_require_equal(
             leaders, record, "all ranks need the same inputs and recipe; rank 0's, against these:");
@@ -58,15 +60,16 @@ static iso_status require_same_run(const iso_job *job, const json_t *record, con
 static iso_status compare_inputs(const iso_job *job, const json_t *record)
 {
     iso_ranks *ranks = job->runtime->ranks;
-    char *text = ranks->rank ? NULL : json_dumps(record, 0),
-         *out = ranks->rank ? NULL : strdup(job->recipe.out);
-    iso_status status = ranks->rank || (text && out) ? tell_text(ranks, &text) : iso_no_memory();
+    const char *out = job->recipe.out ? job->recipe.out : "";
+    char *text = json_dumps(record, 0), *leaders_text = NULL, *leaders_out = NULL;
+    iso_status status = text ? tell_text(ranks, text, &leaders_text) : iso_no_memory();
     if (!status)
-        status = tell_text(ranks, &out);
+        status = tell_text(ranks, out, &leaders_out);
     if (!status)
-        status = iso_ranks_agree(ranks, ranks->rank ? require_same_run(job, record, text, out) : ISO_OK);
+        status = iso_ranks_agree(ranks, require_same_run(record, out, leaders_text, leaders_out));
     free(text);
-    free(out);
+    free(leaders_text);
+    free(leaders_out);
     return status;
 }
 

@@ -150,6 +150,7 @@ static iso_status merge(iso_peers *peers, void *data, size_t bytes)
         if (!self->failure)
             self->failure = MPI_Iallreduce(MPI_IN_PLACE, (char *)data + at, (int)ISO_MIN(PIECE, bytes - at),
                                            MPI_BYTE, MPI_BOR, self->world, &request);
+        /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it knows MPI_Wait, but not MPI_Testall */
         status = finish(self, &(exchange){&request, 1}, PATIENT_POLLS);
     }
     pthread_mutex_unlock(&self->lock);
