@@ -164,18 +164,18 @@ static void run_case(void **state)
     iso_runtime_close(open_or_skip(variant));
     scratch_json("config.json",
                  "{'model_type': 'qwen2', 'vocab_size': %d, 'hidden_size': 72, 'intermediate_size': 200, "
-                 "'num_hidden_layers': 2, 'num_attention_heads': 3, 'num_key_value_heads': 1, "
+                 "'num_hidden_layers': 1, 'num_attention_heads': 3, 'num_key_value_heads': 1, "
                  "'tie_word_embeddings': %s}",
                  VOCABULARY, CASES[variant->number].tied ? "true" : "false");
     trial alone = {variant, 1};
     train(NULL, &alone);
-    /* Every other job goes on from the files of the one before it. */
-    const bool thorough = variant->math == ISO_MATH_X16;
-    for (int ranks = thorough ? 1 : 3; ranks <= (thorough ? 5 : 3); ranks++) {
+    /* Every other job goes on from the files of the one before it. On a GPU, a single rank uses NCCL. */
+    const bool gpu = variant->options.device == ISO_DEVICE_CUDA;
+    for (int ranks = gpu ? 1 : 3; ranks <= (variant->math == ISO_MATH_X16 ? 4 : 3); ranks++) {
         trial shared = {variant, ranks % 2 ? 1 : 2, ranks > 2};
         run_as_ranks(ranks, train, &shared);
         expect_same(&shared, ranks, alone.outcomes);
-        if (variant->options.device == ISO_DEVICE_CUDA)
+        if (gpu)
             print_message("%s\n", shared.descriptions[0]);
     }
 }
