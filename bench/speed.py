@@ -67,7 +67,7 @@ INFERENCE = {
     "prefill": Inference("prefill 512 tokens", 512),
     "decode": Inference("decode 128 tokens", 0, 128),
     "long-prefill": Inference("prefill 4,096 tokens", 4096, runs=1),
-    "long-decode": Inference("decode 64 tokens after 4,096", 4096, 64),
+    "long-decode": Inference("decode 64 tokens after 4,096", 4096, 64, runs=1),
 }
 ROWS = ["train", "tiny", *INFERENCE]
 

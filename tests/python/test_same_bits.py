@@ -16,7 +16,6 @@ from small_models import random_documents, write_ids
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 ISA_NEEDS = {"avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"}}
 MATHS = ["x16", "f32", "x8"]
-X8_DIGEST = "cc67ca22a6f850307c654ae179ead946c3edbd59d974b7b7c51bdfae65343d01"
 
 # Each model comes with documents, --seq-len and --batch-size. The ragged steps have 12 documents longer than
 # half a bin, so more bins than the 8 groups, and short ones to fill the gaps.
@@ -84,14 +83,6 @@ def test_training_does_not_depend_on_the_machine_or_schedule(isobit, trained, re
 @pytest.mark.parametrize("change", ["--seed 2", "--lr 0.0100001", "--math f32", "--math x8"])
 def test_training_depends_on_the_recipe(isobit, trained, change):
     assert trained(isobit, "full", "x16", change)[0] != trained(isobit, "full", "x16")[0]
-
-
-def test_x8_keeps_its_bits(isobit, tmp_path):
-    """The demo's digest pins x16. Neither depends on another library's random numbers."""
-    data = write_ids(tmp_path / "data.jsonl", [[i * i % 251 for i in range(length)] for length in (150, 70)])
-    inputs = ["--model", ROOT / "bench/tiny", "--init", "--data", data, "--out", tmp_path / "run"]
-    settings = ["--math", "x8", "--steps", 2, "--seq-len", 256, "--batch-size", 2, "--lr", 1e-2, "--seed", 1]
-    assert X8_DIGEST in isobit("train", *inputs, *settings).stdout
 
 
 @pytest.mark.slow

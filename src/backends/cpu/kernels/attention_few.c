@@ -246,7 +246,7 @@ static void attend(const void *context, int task, const iso_worker *worker)
         return;
     iso_softmax softmaxes[FEW_QUERIES];
     float *o = memset(worker->scratch, 0, sizeof *o * u.count * channels);
-    for (int n = 0; n < u.count; n++)
+    for (int n = 0; n < FEW_QUERIES; n++)
         softmaxes[n] = (iso_softmax){-INFINITY, 0};
     for (int at = u.first_position, key_run = 0; at <= u.run->position; at += ISO_RUN, key_run++) {
         void *shares = key_run < j->waiting ? waiting_shares(j, task, key_run) : o + u.count * channels;
@@ -267,7 +267,7 @@ bool iso_attend_few(const iso_call *call, const iso_cpu *cpu)
     const iso_run *runs = call->in[1].data;
     const int count = iso_live(&call->in[1]), units = count * h->kv_heads,
               threads = iso_pool_threads(cpu->pool);
-    int few = 0, longest = 0, rows = 0;
+    int few = 0, longest = 0, rows = 1;
     size_t values = 0;
     for (const iso_run *run = runs; run < runs + count; run++)
         if (iso_has_few_queries(call, run)) {
@@ -280,7 +280,7 @@ bool iso_attend_few(const iso_call *call, const iso_cpu *cpu)
     const int group = h->heads / h->kv_heads;
     job j = {call, iso_slabs_of(&call->in[3]), group, 0, rows * group};
     if (longest > SPAN && units < 4 * threads && h->kv_heads % threads) {
-        j.waiting = (int)ISO_MIN((size_t)longest, most_waiting(call) / units / j.queries);
+        j.waiting = (int)ISO_MIN((size_t)longest, most_waiting(call) / count / h->heads / rows);
         iso_pool_run(cpu->pool, units * ISO_CEIL_DIV(j.waiting, SPAN), values, share_out, &j);
     }
     iso_pool_run(cpu->pool, units, values, attend, &j);
