@@ -60,17 +60,15 @@ static bool takes_pair(iso_net *net, const char *op, iso_var *queries, iso_var *
         iso_net_refuse(net,
                        "%s: queries are %s and keys %s, but only %sthe heads may differ, by a whole factor",
                        op, ISO_SPELL(queries->dims), ISO_SPELL(keys->dims), causal ? "" : "the tokens and ");
-    return !net->status;
+    /* With the values, they must fit one variable. */
+    const int heads = (int)ISO_MIN(q[2] + 2 * (int64_t)k[2], INT32_MAX);
+    return iso_net_takes_size(net, op, ISO_DIMS(ISO_BATCH, ISO_MAX(q[1], k[1]), heads, q[3]));
 }
 
 static bool takes_attention(iso_net *net, iso_var *queries, iso_var *keys, iso_var *values, bool causal)
 {
-    if (!takes_pair(net, "attention", queries, keys, causal) ||
-        !iso_net_takes_dims(net, "attention", "values", values, keys->dims))
-        return false;
-    const int *q = queries->dims.sizes, *k = keys->dims.sizes;
-    const int heads = (int)ISO_MIN(q[2] + 2 * (int64_t)k[2], INT32_MAX);
-    return iso_net_takes_size(net, "attention", ISO_DIMS(ISO_BATCH, ISO_MAX(q[1], k[1]), heads, q[3]));
+    return takes_pair(net, "attention", queries, keys, causal) &&
+           iso_net_takes_dims(net, "attention", "values", values, keys->dims);
 }
 
 static iso_heads unmasked_heads(int queries, int heads, const iso_var *keys)
