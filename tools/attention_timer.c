@@ -29,12 +29,13 @@ typedef struct {
     int count;
 } call_list;
 
-/* Leaves the layer's pass first in the net's cache, with its inputs on the device. */
+/* Leaves the layer's pass first in the net's cache, with its inputs on the device. `values` has `count` for
+ * each operand and for the result, and a CPU goes on reading them in place. */
 static iso_status run_once(iso_net *net, const request *r, float *values, size_t count)
 {
     iso_var *in[3];
     iso_feed feeds[3];
-    for (size_t i = 0; i < count + 2; i++) {
+    for (size_t i = 0; i < 3 * count; i++) {
         const uint32_t bits = iso_hash((uint32_t)i);
         values[i] = (float)((int)(bits & 0xffff) - (int)(bits >> 16)) / 26755; /* a deviation of 1 */
     }
@@ -43,13 +44,14 @@ static iso_status run_once(iso_net *net, const request *r, float *values, size_t
         in[n] = iso_net_input(net, (const char *[]){"q", "k", "v"}[n], ISO_FLOATS, dims);
         ISO_TRY(iso_net_status(net));
         ISO_TRY(iso_net_freeze(net, in[n], false));
-        feeds[n] = (iso_feed){in[n], values + n};
+        feeds[n] = (iso_feed){in[n], values + n * count};
     }
     const iso_var *y = r->layered  ? iso_nn_layered_attention(net, in[0], in[1], in[2], r->causal)
                        : r->causal ? iso_nn_causal_attention(net, in[0], in[1], in[2])
                                    : iso_nn_attention(net, in[0], in[1], in[2]);
     const iso_net_batch batch = {r->batch, feeds, 3};
-    return r->backward ? iso_net_backward(net, y, &batch, NULL) : iso_net_run(net, y, &batch, values);
+    return r->backward ? iso_net_backward(net, y, &batch, NULL)
+                       : iso_net_run(net, y, &batch, values + 3 * count);
 }
 
 /* The loss's gradient is all ones, which would flatter the kernels. So the data-flow form takes its queries
@@ -99,11 +101,6 @@ static iso_status time_programs(const call_list *list, int each, double limit, d
 
 static iso_status time_layer(iso_net *net, const request *r, json_t **answer)
 {
-    const size_t count = (size_t)r->batch * r->tokens * r->heads * r->size;
-    float *values = malloc((count + 2) * sizeof *values);
-    const iso_status status = values ? run_once(net, r, values, count) : iso_no_memory();
-    free(values);
-    ISO_TRY(status);
     call_list list = {net->runtime->backend};
     list_calls(&net->passes[0]->plan, r->layered, &list);
     double single = 0, separate = 0, each[MOST_CALLS] = {0};
@@ -131,8 +128,13 @@ static iso_status serve(iso_device device, json_t *line, iso_runtime **runtime, 
         ISO_TRY(iso_runtime_open(&(iso_runtime_options){device, .threads = r.threads}, runtime));
     iso_net *net;
     ISO_TRY(iso_net_open(*runtime, ISO_MATH_X16, 0, &net));
-    const iso_status status = time_layer(net, &r, answer);
+    const size_t count = (size_t)r.batch * r.tokens * r.heads * r.size;
+    float *values = malloc(4 * count * sizeof *values);
+    iso_status status = values ? run_once(net, &r, values, count) : iso_no_memory();
+    if (!status)
+        status = time_layer(net, &r, answer);
     iso_net_close(net);
+    free(values);
     return status;
 }
 
