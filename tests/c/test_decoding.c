@@ -16,6 +16,7 @@ typedef struct {
     int vocabulary, width, ffn_width, layers, heads, kv_heads, head_size;
     int longest_prompt;
     const char *more;
+    iso_math math;
 } shape;
 
 static const shape shapes[] = {
@@ -63,7 +64,8 @@ static iso_model *open_model(const shape *s, iso_device device)
                  s->family, s->vocabulary, s->width, s->ffn_width, s->layers, s->heads, s->kv_heads,
                  s->head_size, s->more);
     iso_model *model;
-    expect_ok(iso_model_open(runtime, scratch_folder(), &(iso_model_options){.init = true}, &model));
+    expect_ok(iso_model_open(runtime, scratch_folder(), &(iso_model_options){.math = s->math, .init = true},
+                             &model));
     return model;
 }
 
@@ -193,13 +195,17 @@ static void gpu_decodes_streams_as_cpu(void **state)
 
 int main(int argc, char **argv)
 {
-    struct CMUnitTest tests[2 * ISO_COUNT(shapes)];
+    struct CMUnitTest tests[4 * ISO_COUNT(shapes)];
+    shape cases[ISO_COUNT(tests)];
     char names[ISO_COUNT(tests)][64];
     for (size_t i = 0; i < ISO_COUNT(tests); i++) {
-        const shape *s = &shapes[i / 2];
-        snprintf(names[i], sizeof names[i], "%s/%s", s->name, i % 2 ? "streams" : "alone");
+        shape *s = &cases[i];
+        *s = shapes[i / 4];
+        s->math = i & 2 ? ISO_MATH_X8 : ISO_MATH_X16;
+        snprintf(names[i], sizeof names[i], "%s/%s/%s", s->name, i & 2 ? "x8" : "x16",
+                 i % 2 ? "streams" : "alone");
         tests[i] = (struct CMUnitTest){names[i], i % 2 ? gpu_decodes_streams_as_cpu : gpu_decodes_as_cpu,
-                                       scratch_setup, scratch_teardown, (void *)s};
+                                       scratch_setup, scratch_teardown, s};
     }
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -162,11 +162,6 @@ iso_status export_view(iso_backend *backend, const iso_view *from, const iso_vie
 iso_status compile(iso_backend *backend, const iso_call *calls, int count, iso_program **program)
 {
     cuda_backend &self = enter(backend);
-    for (const iso_call *call = calls; call < calls + count; call++)
-        if (call->out[0].x8 || call->out[ISO_ROWS].x8 || call->out[ISO_COLUMNS].x8) {
-            self.set_error("cuda:%d: x8 arithmetic has no GPU kernels; use --device cpu", self.index);
-            return ISO_UNSUPPORTED;
-        }
     auto built = std::make_unique<iso_program>();
     const iso_call *refused = nullptr;
     CUDA_TRY(build_program(self.gpu, self.stream, calls, count, *built, refused), "building a CUDA graph");

@@ -6,6 +6,7 @@
 #include <cuda_bf16.h>
 
 #include "backends/cuda/layout.cuh"
+#include "backends/cuda/rotation.cuh"
 
 namespace iso
 {
@@ -32,6 +33,13 @@ __device__ inline void prefetch_line(const void *address)
 __device__ inline float quad_partner(float x, int distance)
 {
     return __shfl_xor_sync(~0u, x, distance);
+}
+
+/* The largest of a quad's magnitudes. */
+__device__ inline float quad_peak(float most)
+{
+    most = iso_max_abs(quad_partner(most, 1), most);
+    return iso_max_abs(quad_partner(most, 2), most);
 }
 
 template <int RUN = 4> struct span {
@@ -131,6 +139,21 @@ template <int RUN = 4> struct span {
         return sum(ISO_ROW_FLOOR, [&](int i, float chain) { return fmaf(v[i], v[i], chain); });
     }
 
+    __device__ float peak() const
+    {
+        float most = 0;
+#pragma unroll
+        for (int i = 0; i < LANE_VALUES; i++)
+            most = iso_max_abs(v[i], most);
+        return quad_peak(most);
+    }
+
+    /* Of a row that has `count` values from the block's start on. */
+    __device__ void rotate(int count)
+    {
+        rotation<RUN, QUAD>::rotate_block(v, count);
+    }
+
   private:
     template <typename T> __device__ void set_run(int first, const vector<T, RUN> values)
     {
@@ -182,10 +205,17 @@ __device__ void store_integers(const iso_view &pack, int row, int block, Integer
     }
 }
 
-/* Stores the scale of a block of a row, unless the block is negative, and returns its inverse. */
-__device__ inline float store_row_scale(const iso_view &pack, int row, int block, float squares)
+/* Stores the scale of a block of a row, unless the block is negative, and returns its inverse. In x8 it first
+ * rotates the span. */
+__device__ inline float store_row_scale(const iso_view &pack, int row, int block, span<> &s)
 {
-    const float scale = iso_norm_scale(squares);
+    float scale;
+    if (pack.x8) {
+        s.rotate(pack.cols - block * ISO_BLOCK);
+        scale = iso_byte_scale(s.peak());
+    } else {
+        scale = iso_norm_scale(s.squares());
+    }
     if (quad_lane() == 0 && block >= 0)
         row_scales(pack, block)[row] = scale;
     return 1 / scale;

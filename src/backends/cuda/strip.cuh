@@ -33,8 +33,9 @@ struct strip {
 
     /* Calls finish(squares), with the sums of squares of all blocks of this quad's row of `x`, and then
      * emit(span, row, block, count) for each of the quad's spans. Whole warps make each call: a quad with
-     * nothing to do has a negative block. Rows past x's live ones are zeros. */
-    template <typename Finish, typename Emit>
+     * nothing to do has a negative block. Rows past x's live ones are zeros. With X8, spans are rotated, and
+     * `finish` gets their peaks. */
+    template <bool X8 = false, typename Finish, typename Emit>
     __device__ void visit(const iso_view &x, int all_rows, Finish finish, Emit emit) const
     {
         extern __shared__ float strip_squares[];
@@ -49,10 +50,15 @@ struct strip {
             return block < 0 || row >= live ? 0 : x.cols - block * ISO_BLOCK;
         };
         span<> s;
+        const auto load = [&](int block) {
+            load_dense(s, x, row, max(block, 0) * ISO_BLOCK, count_of(block));
+            if (X8)
+                s.rotate(count_of(block));
+        };
         for (int first = 0; first < blocks; first += quads) {
             const int block = block_of(first);
-            load_dense(s, x, row, max(block, 0) * ISO_BLOCK, count_of(block));
-            const float sum = s.squares();
+            load(block);
+            const float sum = X8 ? s.peak() : s.squares();
             if (block >= 0 && quad_lane() == 0)
                 squares[block] = sum;
         }
@@ -64,7 +70,7 @@ struct strip {
         for (int first = 0; first < blocks; first += quads) {
             const int block = block_of(first);
             if (blocks > quads)
-                load_dense(s, x, row, max(block, 0) * ISO_BLOCK, count_of(block));
+                load(block);
             emit(s, row, block, count_of(block));
         }
     }

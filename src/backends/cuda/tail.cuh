@@ -12,13 +12,13 @@ __device__ inline float round_dithered(float x, float inverse, uint32_t noise)
     return __fadd_rd(fmaf(x, inverse, iso_dither(noise)), ISO_ROUNDER) - (ISO_ROUNDER + 1);
 }
 
-/* Stores the scales of a tile's columns from each thread's `squares`, as column_squares gives them, and
+/* Stores the scales of a tile's columns from each thread's `size`, as column_size gives them, and
  * returns their inverses, in shared memory. */
-__device__ inline const float *share_column_scales(float *scales, float squares)
+__device__ inline const float *share_column_scales(float *scales, bool x8, float size)
 {
     __shared__ __align__(16) float inverses[ISO_BLOCK];
     if (threadIdx.x < ISO_BLOCK) {
-        const float scale = iso_norm_scale(squares);
+        const float scale = cell_scale(x8, size);
         scales[threadIdx.x] = scale;
         inverses[threadIdx.x] = 1 / scale;
     }
@@ -33,21 +33,28 @@ template <typename T> __device__ T of_column(const T *numbers, int i)
     return run.at[i % 4];
 }
 
-__device__ inline void pack_columns(const iso_view &pack, const tile &t, const float *inverses)
+__device__ inline const float *scale_columns(const iso_view &pack, const tile &t)
 {
+    return share_column_scales(column_scales(pack, t.first_row / ISO_BLOCK) + t.first_col, pack.x8,
+                               column_size(t, pack.x8));
+}
+
+__device__ inline void pack_columns(const iso_view &pack, const tile &t)
+{
+    const float *inverses = scale_columns(pack, t);
 #pragma unroll
     for (int h = 0; h < 2; h++)
         store_integers(pack, t.row(h), t.first_col / ISO_BLOCK,
                        [&](int i) { return iso_round(t.half[h].v[i], of_column(inverses, i)); });
 }
 
-__device__ inline void pack_span(const iso_view &pack, const span<> &s, int row, int block)
+__device__ inline void pack_span(const iso_view &pack, span<> &s, int row, int block)
 {
-    const float inverse = store_row_scale(pack, row, block, s.squares());
+    const float inverse = store_row_scale(pack, row, block, s);
     store_integers(pack, row, block, [&](int i) { return iso_round(s.v[i], inverse); });
 }
 
-__device__ inline void pack_dithered(const iso_call &call, const tile &t)
+__device__ inline void pack_dithered(const iso_call &call, tile &t)
 {
     __shared__ __align__(16) uint32_t column_noise[ISO_BLOCK];
     const iso_view &rows = call.out[ISO_ROWS], &columns = call.out[ISO_COLUMNS];
@@ -56,8 +63,7 @@ __device__ inline void pack_dithered(const iso_call &call, const tile &t)
         column_noise[threadIdx.x] = iso_column_noise(key, t.first_col + threadIdx.x);
     const float *inverses = nullptr;
     if (columns.type)
-        inverses = share_column_scales(column_scales(columns, t.first_row / ISO_BLOCK) + t.first_col,
-                                       column_squares(t));
+        inverses = scale_columns(columns, t);
     else
         __syncthreads();
 #pragma unroll
@@ -66,20 +72,19 @@ __device__ inline void pack_dithered(const iso_call &call, const tile &t)
         const auto rounded = [&](int i, float inverse) {
             return round_dithered(t.half[h].v[i], inverse, row_noise + of_column(column_noise, i));
         };
-        if (rows.type) {
-            const float inverse =
-                store_row_scale(rows, t.row(h), t.first_col / ISO_BLOCK, t.half[h].squares());
-            store_integers(rows, t.row(h), t.first_col / ISO_BLOCK,
-                           [&](int i) { return rounded(i, inverse); });
-        }
         if (columns.type)
             store_integers(columns, t.row(h), t.first_col / ISO_BLOCK,
                            [&](int i) { return rounded(i, of_column(inverses, i)); });
+        if (rows.type) {
+            const float inverse = store_row_scale(rows, t.row(h), t.first_col / ISO_BLOCK, t.half[h]);
+            store_integers(rows, t.row(h), t.first_col / ISO_BLOCK,
+                           [&](int i) { return rounded(i, inverse); });
+        }
     }
 }
 
 /* All 256 threads call it, for a live tile. Values outside the matrix may be anything. A kernel that emits
- * several tiles puts a barrier between them. */
+ * several tiles puts a barrier between them. Rows are packed last, since x8 rotates them in place. */
 __device__ inline void emit_tail(const iso_call &call, tile &t)
 {
     const iso_view &addend = call.in[ISO_ADDEND], &rows = call.out[ISO_ROWS],
@@ -99,14 +104,12 @@ __device__ inline void emit_tail(const iso_call &call, tile &t)
     }
     if (call.attrs.dither && (rows.type || columns.type))
         return pack_dithered(call, t);
+    if (columns.type)
+        pack_columns(columns, t);
 #pragma unroll
     for (int h = 0; h < 2; h++)
         if (rows.type)
             pack_span(rows, t.half[h], t.row(h), t.first_col / ISO_BLOCK);
-    if (columns.type)
-        pack_columns(columns, t,
-                     share_column_scales(column_scales(columns, t.first_row / ISO_BLOCK) + t.first_col,
-                                         column_squares(t)));
 }
 
 /* The shape and axis of a tail's outputs. */

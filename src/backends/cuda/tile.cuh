@@ -100,37 +100,48 @@ struct tile {
     }
 };
 
-/* Adds the sums of lanes DISTANCE apart. Each lane goes on with one half of its COUNT columns. */
-template <int COUNT, int DISTANCE> __device__ void fold_columns(float (&sums)[LANE_VALUES])
+/* How the parts of a column join: into its sum, or into its peak. */
+template <bool PEAK> __device__ float join_parts(float a, float b)
+{
+    return PEAK ? iso_max_abs(a, b) : a + b;
+}
+
+/* Joins the sums of lanes DISTANCE apart. Each lane goes on with one half of its COUNT columns. */
+template <bool PEAK, int COUNT, int DISTANCE> __device__ void fold_columns(float (&sums)[LANE_VALUES])
 {
     const bool upper = threadIdx.x & DISTANCE;
 #pragma unroll
     for (int i = 0; i < COUNT / 2; i++) {
         const float low = sums[i], high = sums[i + COUNT / 2];
-        sums[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, DISTANCE);
+        sums[i] = join_parts<PEAK>(upper ? high : low, __shfl_xor_sync(~0u, upper ? low : high, DISTANCE));
     }
 }
 
-/* The last steps of iso_column_dot, from the sums of each warp's 16 rows. Thread n gets column n % 128. */
-__device__ inline float join_warps(const float (&of_warp)[TILE_WARPS][ISO_BLOCK])
+/* The last steps of iso_column_dot, where part(warp) is the sum of a warp's 16 rows. */
+template <bool PEAK, typename Part> __device__ float join_warps(Part part)
+{
+    const auto pair = [&](int warp) { return join_parts<PEAK>(part(warp), part(warp + 1)); };
+    return join_parts<PEAK>(join_parts<PEAK>(pair(0), pair(2)), join_parts<PEAK>(pair(4), pair(6)));
+}
+
+/* Thread n gets column n % 128. */
+template <bool PEAK> __device__ float join_tile(const float (&of_warp)[TILE_WARPS][ISO_BLOCK])
 {
     __syncthreads();
-    const auto pair = [&](int warp) {
-        return of_warp[warp][threadIdx.x % ISO_BLOCK] + of_warp[warp + 1][threadIdx.x % ISO_BLOCK];
-    };
-    return (pair(0) + pair(2)) + (pair(4) + pair(6));
+    return join_warps<PEAK>([&](int warp) { return of_warp[warp][threadIdx.x % ISO_BLOCK]; });
 }
 
 /* The first steps of iso_column_dot: the sums of the warp's 16 rows. */
-template <int RUN, typename Step> __device__ void sum_warp_columns(float *of_column, float start, Step step)
+template <int RUN, bool PEAK, typename Step>
+__device__ void sum_warp_columns(float *of_column, float start, Step step)
 {
     float sums[LANE_VALUES];
 #pragma unroll
     for (int i = 0; i < LANE_VALUES; i++)
         sums[i] = step(1, i, step(0, i, start));
-    fold_columns<32, 4>(sums);
-    fold_columns<16, 8>(sums);
-    fold_columns<8, 16>(sums);
+    fold_columns<PEAK, 32, 4>(sums);
+    fold_columns<PEAK, 16, 8>(sums);
+    fold_columns<PEAK, 8, 16>(sums);
     const int first = (threadIdx.x & 4) * 4 + (threadIdx.x & 8) + (threadIdx.x & 16) / 4;
 #pragma unroll
     for (int i = 0; i < 4; i++)
@@ -139,15 +150,19 @@ template <int RUN, typename Step> __device__ void sum_warp_columns(float *of_col
 
 /* iso_column_dot of every column, where step(h, i, chain) continues a chain with half[h].v[i]. Thread n < 128
  * gets the sum of the tile's column n. All threads call it, and pass a barrier before they call it again. */
-template <int RUN, typename Step> __device__ float sum_columns(float start, Step step)
+template <int RUN, bool PEAK = false, typename Step> __device__ float sum_columns(float start, Step step)
 {
     __shared__ float of_warp[TILE_WARPS][ISO_BLOCK];
-    sum_warp_columns<RUN>(of_warp[threadIdx.x / 32], start, step);
-    return join_warps(of_warp);
+    sum_warp_columns<RUN, PEAK>(of_warp[threadIdx.x / 32], start, step);
+    return join_tile<PEAK>(of_warp);
 }
 
-__device__ inline float column_squares(const tile &t)
+/* What cell_scale needs of each column. */
+__device__ inline float column_size(const tile &t, bool x8)
 {
+    if (x8)
+        return sum_columns<4, true>(
+            0, [&](int h, int i, float most) { return iso_max_abs(t.half[h].v[i], most); });
     return sum_columns<4>(ISO_COLUMN_FLOOR, [&](int h, int i, float chain) {
         return fmaf(t.half[h].v[i], t.half[h].v[i], chain);
     });

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backends/cuda/layout.cuh"
+#include "backends/cuda/rotation.cuh"
 
 namespace iso::decode
 {
@@ -136,6 +137,15 @@ template <int COUNT> struct chain {
         return join_chains(sum);
     }
 
+    __device__ float peak() const
+    {
+        float most = 0;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            most = iso_max_abs(v[i], most);
+        return peak_in<CHAINS>(most);
+    }
+
     /* Calls store(i, integer). Under a NaN scale the integers are zeros, which a masked key needs. */
     template <typename Store> __device__ void pack(float scale, Store store) const
     {
@@ -146,19 +156,33 @@ template <int COUNT> struct chain {
     }
 };
 
-/* Makes a block of a row pack, for every kernel of one row or a few, and returns its scale. */
-template <typename Store> __device__ float pack_block(const chain<CHAIN> &x, float squares, Store store)
+/* What cell_scale needs of blocks `first`, `first + HALVES`, ... of a row pack, which in x8 are rotated
+ * first. A whole warp calls it. */
+template <int HELD>
+__device__ void block_sizes(chain<CHAIN> (&x)[HELD], const iso_view &pack, int first, float (&sizes)[HELD])
 {
-    const float scale = iso_norm_scale(squares);
-    x.pack(scale, store);
-    return scale;
+    if (pack.x8) {
+#pragma unroll
+        for (int n = 0; n < HELD; n++) {
+            rotation<1, CHAINS>::rotate_block(x[n].v, pack.cols - (first + n * HALVES) * ISO_BLOCK);
+            sizes[n] = x[n].peak();
+        }
+    } else {
+#pragma unroll
+        for (int n = 0; n < HELD; n++)
+            sizes[n] = x[n].squares();
+    }
 }
 
 /* A whole warp calls it. Values past the row's end are zeros, and a block past it goes nowhere. */
 __device__ inline void store_block(const iso_view &pack, int row, int block, const chain<CHAIN> &x)
 {
     const int first = block * ISO_BLOCK;
-    const float scale = pack_block(x, x.squares(), [&](int i, __half integer) {
+    chain<CHAIN> held[] = {x};
+    float size[1];
+    block_sizes(held, pack, block, size);
+    const float scale = cell_scale(pack.x8, size[0]);
+    held->pack(scale, [&](int i, __half integer) {
         if (first + x.col(i) < pack_stride(pack))
             pack_row(pack, row)[first + x.col(i)] = integer;
     });

@@ -238,7 +238,8 @@ class lowering
     void add_norm(const iso_call &call)
     {
         const iso_view &pack = call.out[ISO_ROWS];
-        const packed_row row = {call.in[0], poll(call.in[0]), read(call.in[1]), call.attrs.scalar};
+        const packed_row row = {pack.type ? pack : call.in[0], poll(call.in[0]), read(call.in[1]),
+                                call.attrs.scalar};
         const bool stays = values[call.in[0].data].own.values && !call.in[1].axis;
         if (stays && !call.out[0].type && !call.needed_for[1] && !is_needed_later(call, ISO_ROWS)) {
             values[pack.data] = {{}, row};

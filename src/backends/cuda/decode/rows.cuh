@@ -104,16 +104,14 @@ __device__ void pack_blocks(const packed_row &row, int skipped, const shared_row
                     outputs->normed[col] = x[i / CHAIN].v[i % CHAIN];
         }
     }
-    float squares[HELD];
-#pragma unroll
-    for (int n = 0; n < HELD; n++)
-        squares[n] = x[n].squares();
+    float sizes[HELD];
+    block_sizes(x, row.stored, first, sizes);
 #pragma unroll
     for (int n = 0; n < HELD; n++)
         if (const int block = first + n * HALVES; block < to.blocks) {
             __half *integers = to.integers + block * ISO_BLOCK + to.place(half_lane());
-            to.scales[block] = pack_block(
-                x[n], squares[n], [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
+            x[n].pack(to.scales[block] = cell_scale(row.stored.x8, sizes[n]),
+                      [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
         }
 }
 

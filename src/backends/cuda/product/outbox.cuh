@@ -41,18 +41,41 @@ __device__ __forceinline__ void clear_outside(block_patch &v, const place &at)
         });
 }
 
+/* Rotates the whole turns of a block that has `cols` columns, as x8 does before it packs rows. */
+__device__ __forceinline__ void rotate_rows(block_patch &v, int cols)
+{
+    using held = rotation<2, QUAD>;
+#pragma unroll
+    for (int n = 0; n < ISO_BLOCK / ISO_TURN; n++)
+#pragma unroll
+        for (int h = 0; h < 2 && cols >= (n + 1) * ISO_TURN; h++) {
+            const auto at = [&](int i) -> float & { return v[0][(n * held::HELD + i) / 2][2 * h + i % 2]; };
+            float x[held::HELD];
+#pragma unroll
+            for (int i = 0; i < held::HELD; i++)
+                x[i] = at(i);
+            held::rotate(x);
+#pragma unroll
+            for (int i = 0; i < held::HELD; i++)
+                at(i) = x[i];
+        }
+}
+
 /* Of a thread's two rows in a block. */
 struct row_scale_pair {
     float scale[2], inverse[2];
 
-    __device__ __forceinline__ row_scale_pair(const block_patch &v)
+    row_scale_pair() = default;
+
+    __device__ __forceinline__ row_scale_pair(const block_patch &v, bool x8 = false)
     {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            scale[h] = norm_scale(span<2>::sum(ISO_ROW_FLOOR, [&](int i, float chain) {
-                const float x = v[0][i / 2][2 * h + i % 2];
-                return fmaf(x, x, chain);
-            }));
+            span<2> s;
+#pragma unroll
+            for (int i = 0; i < LANE_VALUES; i++)
+                s.v[i] = v[0][i / 2][2 * h + i % 2];
+            scale[h] = x8 ? iso_byte_scale(s.peak()) : norm_scale(s.squares());
             inverse[h] = reciprocal(scale[h]);
         }
     }
@@ -188,11 +211,11 @@ template <int BOXES> struct outbox {
         }
     }
 
-    /* Rounds to nearest. The map moves two boxes at once. */
+    /* Rounds to nearest. The map moves two boxes at once. For x8, `v` is rotated already. */
     __device__ __forceinline__ void send_row_pack(const CUtensorMap &map, const iso_view &pack,
-                                                  const block_patch &v, int top, int left)
+                                                  const block_patch &v, int top, int left, bool x8 = false)
     {
-        const row_scale_pair scales(v);
+        const row_scale_pair scales(v, x8);
         integer_box integers[2];
 #pragma unroll
         for (int j = 0; j < ISO_BLOCK / 8; j++)
@@ -200,6 +223,16 @@ template <int BOXES> struct outbox {
         send([&] { integers[0].write(boxes[0]), integers[1].write(boxes[1]); },
              [&] { store_pack(map, top, left, boxes); });
         scales.store(pack, top, left);
+    }
+
+    /* The row pack of a tail, which uses `v` up. */
+    __device__ __forceinline__ void send_tail_pack(const CUtensorMap &map, const iso_view &pack,
+                                                   block_patch &v, const place &at, int top, int left)
+    {
+        clear_outside(v, at);
+        if (pack.x8)
+            rotate_rows(v, pack.cols - left);
+        send_row_pack(map, pack, v, top, left, pack.x8);
     }
 
   private:

@@ -30,7 +30,7 @@ struct alignas(16) column_pair {
 union warp_memory {
     warp_box gate_and_up[2][2];
     struct {
-        float column_squares[2 * ISO_BLOCK];
+        float column_sizes[2 * ISO_BLOCK];
         column_pair columns[ISO_BLOCK]; /* only the last warp's */
     };
 };
@@ -65,32 +65,51 @@ __device__ __forceinline__ void slopes(block_patch (&d)[2], warp_memory &mine, c
 }
 
 /* Thread n gets the scale of column n of the tile's 256. */
+template <bool X8>
 __device__ __forceinline__ float column_scale(const block_patch (&d)[2], warp_memory *of_warp, int warp)
 {
 #pragma unroll
     for (int part = 0; part < 2; part++)
-        sum_warp_columns<2>(of_warp[warp].column_squares + part * ISO_BLOCK, ISO_COLUMN_FLOOR,
-                            [&](int h, int i, float chain) {
-                                const float x = d[part][0][i / 2][2 * h + i % 2];
-                                return fmaf(x, x, chain);
-                            });
+        sum_warp_columns<2, X8>(of_warp[warp].column_sizes + part * ISO_BLOCK, X8 ? 0 : ISO_COLUMN_FLOOR,
+                                [&](int h, int i, float chain) {
+                                    const float x = d[part][0][i / 2][2 * h + i % 2];
+                                    return X8 ? iso_max_abs(x, chain) : fmaf(x, x, chain);
+                                });
     wait_at(ALL_PRODUCT_THREADS);
-    const auto pair = [&](int first) {
-        return of_warp[first].column_squares[threadIdx.x] + of_warp[first + 1].column_squares[threadIdx.x];
-    };
-    return norm_scale((pair(0) + pair(2)) + (pair(4) + pair(6)));
+    const float size = join_warps<X8>([&](int n) { return of_warp[n].column_sizes[threadIdx.x]; });
+    return X8 ? iso_byte_scale(size) : norm_scale(size);
+}
+
+/* The dithered integers of one half of a block, from v[0][first] on. inverse(i, pair) is that of v[0][j][i].
+ */
+template <typename Inverse>
+__device__ __forceinline__ integer_box dithered(const block_patch &v, int first, const column_pair *pairs,
+                                                const uint32_t (&row_noise)[2], Inverse inverse)
+{
+    integer_box box;
+#pragma unroll
+    for (int j = first; j < first + 8; j++) {
+        const column_pair pair = pairs[j * QUAD + quad_lane()];
+        box.set(j - first, [&](int i) {
+            return round_dithered(v[0][j][i], inverse(i, pair), row_noise[i / 2] + pair.noise[i % 2]);
+        });
+    }
+    return box;
 }
 
 /* All threads that multiply call this. */
-__device__ __forceinline__ void send_packs(const product_job &job, const block_patch (&d)[2], const work &w,
+template <bool X8>
+__device__ __forceinline__ void send_packs(const product_job &job, block_patch (&d)[2], const work &w,
                                            int warp, uint32_t key, warp_memory *of_warp, outbox<BOXES> &out)
 {
     const iso_view &rows = job.call.out[ISO_ROWS], &columns = job.call.out[ISO_COLUMNS];
     const int half = rows.cols / 2, top = w.top + warp * WARP_ROWS,
               row = warp * WARP_ROWS + threadIdx.x % 32 / QUAD;
     const int col = w.left + threadIdx.x / ISO_BLOCK * half + threadIdx.x % ISO_BLOCK;
-    const row_scale_pair of_rows[] = {d[0], d[1]};
-    const float scale = column_scale(d, of_warp, warp);
+    row_scale_pair of_rows[2];
+    if (!X8)
+        of_rows[0] = {d[0]}, of_rows[1] = {d[1]};
+    const float scale = column_scale<X8>(d, of_warp, warp);
     column_pair *pairs = of_warp[LAST_WARP].columns;
     pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
     pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
@@ -98,25 +117,31 @@ __device__ __forceinline__ void send_packs(const product_job &job, const block_p
 
     const uint32_t row_noise[] = {iso_row_noise(key, row), iso_row_noise(key, row + 8)};
 #pragma unroll
-    for (int n = 0; n < 4; n++) {
-        const int part = n / 2, first = n % 2 * 8;
-        integer_box by_row, by_column;
-#pragma unroll
-        for (int j = 0; j < 8; j++) {
-            const column_pair pair = pairs[part * 64 + (first + j) * QUAD + quad_lane()];
-            const float(&v)[4] = d[part][0][first + j];
-            const auto rounded = [&](int i, float inverse) {
-                return round_dithered(v[i], inverse, row_noise[i / 2] + pair.noise[i % 2]);
+    for (int part = 0; part < 2; part++) {
+        /* Two boxes, each of the pack of one map and from one place in the block on. */
+        const auto send = [&](int map_a, int first_a, int map_b, int first_b) {
+            const auto box = [&](int map, int first) {
+                return dithered(d[part], first, pairs + part * 64, row_noise, [&](int i, column_pair pair) {
+                    return map == ROWS ? of_rows[part].inverse[i / 2] : pair.inverse[i % 2];
+                });
             };
-            by_row.set(j, [&](int i) { return rounded(i, of_rows[part].inverse[i / 2]); });
-            by_column.set(j, [&](int i) { return rounded(i, pair.inverse[i % 2]); });
+            const integer_box a = box(map_a, first_a), b = box(map_b, first_b);
+            const int left = w.left + part * half;
+            out.send([&] { a.write(out.boxes[0]), b.write(out.boxes[1]); },
+                     [&] {
+                         store_pack(job.tail[map_a], top, left + 8 * first_a, &out.boxes[0]);
+                         store_pack(job.tail[map_b], top, left + 8 * first_b, &out.boxes[1]);
+                     });
+        };
+        if (X8) {
+            send(COLUMNS, 0, COLUMNS, 8);
+            rotate_rows(d[part], ISO_BLOCK);
+            of_rows[part] = {d[part], X8};
+            send(ROWS, 0, ROWS, 8);
+        } else {
+            send(ROWS, 0, COLUMNS, 0);
+            send(ROWS, 8, COLUMNS, 8);
         }
-        const int left = w.left + part * half + 8 * first;
-        out.send([&] { by_row.write(out.boxes[0]), by_column.write(out.boxes[1]); },
-                 [&] {
-                     store_pack(job.tail[ROWS], top, left, &out.boxes[0]);
-                     store_pack(job.tail[COLUMNS], top, left, &out.boxes[1]);
-                 });
     }
     column_scales(columns, w.top / ISO_BLOCK)[col] = scale;
 #pragma unroll
@@ -129,7 +154,7 @@ __device__ __forceinline__ void send_packs(const product_job &job, const block_p
         arrive_at(SPARE_BARRIER);
 }
 
-ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
+template <bool X8> ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
 {
     auto &memory = *(block_memory *)shared;
     const iso_call &call = job.call;
@@ -171,7 +196,7 @@ ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
                 store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
         }
         if (rows.type)
-            send_packs(job, d, w, p.warp, iso_site_key(tile_key, call.attrs.dither), memory.of_warp, out);
+            send_packs<X8>(job, d, w, p.warp, iso_site_key(tile_key, call.attrs.dither), memory.of_warp, out);
     });
     wait_for_stores();
 }
@@ -185,7 +210,8 @@ void launch(launcher &on, const iso_call &call)
     }
     job.tail[GATE_AND_UP] = pack_map(on, call.in[2], WARP_ROWS, 2);
     job.stagger = STAGGER;
-    launch_product(on, dx_swiglu_grad, sizeof(block_memory), job);
+    launch_product(on, call.out[ISO_ROWS].x8 ? dx_swiglu_grad<true> : dx_swiglu_grad<false>,
+                   sizeof(block_memory), job);
 }
 
 /* A gradient has both of its packs, dithered, or neither. */

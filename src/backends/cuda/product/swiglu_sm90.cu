@@ -43,10 +43,8 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
         const place at = place_in_warp(top, w.left, p.rows, result(call).cols);
         if (call.out[0].type)
             store<false>(h, at, call.out[0].data);
-        if (call.out[ISO_ROWS].type) {
-            clear_outside(h, at);
-            out.send_row_pack(job.tail[ROWS], call.out[ISO_ROWS], h, top, w.left);
-        }
+        if (call.out[ISO_ROWS].type)
+            out.send_tail_pack(job.tail[ROWS], call.out[ISO_ROWS], h, at, top, w.left);
     });
     wait_for_stores();
 }
@@ -64,7 +62,7 @@ void launch(launcher &on, const iso_call &call)
 bool accepts(const device &gpu, const iso_call &call)
 {
     return fits_pipeline(gpu, call, ISO_OP_PRODUCT_SWIGLU) && !call.in[2].type && !call.in[ISO_ADDEND].type &&
-           !call.out[ISO_COLUMNS].type && !call.attrs.dither;
+           !call.out[ISO_COLUMNS].type && !call.attrs.dither && !call.out[1].x8;
 }
 
 const registration fused{{HOPPER, accepts, launch}};

@@ -44,11 +44,9 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
             if (p.has_wave(w, wave) && call.out[0].type)
                 out.send_floats(job.tail[RESULT], sum[wave], top, p.wave_left(w, wave));
             if constexpr (Pipeline::KIND == ISO_OP_PRODUCT && Pipeline::WAVE_COLS == ISO_BLOCK)
-                if (p.has_wave(w, wave) && call.out[ISO_ROWS].type) {
-                    clear_outside(sum[wave], p.place_of(w, wave));
-                    out.send_row_pack(job.tail[ROWS], call.out[ISO_ROWS], sum[wave], top,
-                                      p.wave_left(w, wave));
-                }
+                if (p.has_wave(w, wave) && call.out[ISO_ROWS].type)
+                    out.send_tail_pack(job.tail[ROWS], call.out[ISO_ROWS], sum[wave], p.place_of(w, wave),
+                                       top, p.wave_left(w, wave));
         }
     });
     wait_for_stores();
