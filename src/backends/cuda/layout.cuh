@@ -5,7 +5,10 @@
  *   - the columns from `cols` to the stride, in every live row;
  *   - in a column pack, the rows past `live` in the last live tile;
  *   - in a weight, the rows past `rows`.
- * Other padding, and the scales of padding, may hold anything. */
+ * Other padding, and the scales of padding, may hold anything.
+ *
+ * In x8, weight rows end with a second copy of their integers, as bytes, which is what one row is multiplied
+ * by. */
 #pragma once
 
 #include <cuda_fp16.h>
@@ -61,12 +64,26 @@ ISO_INLINE float *pack_scale(const iso_view &v, int row, int col)
                              : row_scales(v, col / iso_cell_cols(&v)) + row;
 }
 
+/* A row of a weight's bytes. It has whole blocks, padded with zeros. */
+ISO_INLINE int8_t *byte_row(const iso_view &v, int row)
+{
+    return (int8_t *)row_scales(v, 1) + (size_t)row * padded_cols(v);
+}
+
+/* Where a column lies among those bytes: two pairs of bits swap, so that a lane of a span writes 16 at once.
+ */
+ISO_INLINE int byte_place(int col)
+{
+    return (col & ~0x3c) | (col & 0xc) << 2 | (col & 0x30) >> 2;
+}
+
 ISO_INLINE size_t pack_bytes(const iso_view &v)
 {
+    const size_t copy = v.x8 && v.type == ISO_WEIGHT_ROWS ? (size_t)padded_rows(v) * padded_cols(v) : 0;
     const size_t scales = scales_columns(v)
                               ? (size_t)ISO_CEIL_DIV(v.rows, iso_cell_rows(&v)) * padded_cols(v)
                               : (size_t)ISO_CEIL_DIV(v.cols, iso_cell_cols(&v)) * padded_rows(v);
-    return (size_t)padded_rows(v) * pack_stride(v) * sizeof(__half) + scales * sizeof(float);
+    return (size_t)padded_rows(v) * pack_stride(v) * sizeof(__half) + scales * sizeof(float) + copy;
 }
 
 } // namespace iso

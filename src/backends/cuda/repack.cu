@@ -10,6 +10,18 @@ namespace iso
 namespace
 {
 
+__device__ void store_bytes(int8_t *block, const span<> &s, float inverse)
+{
+#pragma unroll
+    for (int first = 0; first < LANE_VALUES; first += 16) {
+        vector<int8_t, 16> bytes;
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            bytes.at[i] = round_to_byte(s.v[first + i], inverse);
+        *(vector<int8_t, 16> *)(block + byte_place(s.col(first))) = bytes;
+    }
+}
+
 template <bool X8>
 __global__ void __launch_bounds__(STRIP_THREADS, STRIP_BLOCKS)
     pack_weight(const __grid_constant__ iso_call call, strip rows)
@@ -26,6 +38,8 @@ __global__ void __launch_bounds__(STRIP_THREADS, STRIP_BLOCKS)
         if (block == 0 && quad_lane() == 0)
             row_scales(pack, 0)[row] = scale;
         store_integers(pack, row, block, [&](int i) { return iso_round(s.v[i], inverse); });
+        if (X8 && block >= 0)
+            store_bytes(byte_row(pack, row) + block * ISO_BLOCK, s, inverse);
     });
 }
 

@@ -72,4 +72,10 @@ __device__ inline float cell_scale(bool x8, float size)
     return x8 ? iso_byte_scale(size) : iso_norm_scale(size);
 }
 
+/* iso_round. The rounder leaves the integer in the lowest bits. */
+__device__ inline int8_t round_to_byte(float x, float inverse)
+{
+    return (int8_t)iso_bits(fmaf(x, inverse, ISO_ROUNDER));
+}
+
 } // namespace iso

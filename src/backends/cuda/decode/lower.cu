@@ -256,7 +256,8 @@ class lowering
         const iso_view &w = call.in[1];
         const int outputs = iso_result(&call)->cols, strips = ISO_CEIL_DIV(outputs, STRIP_ROWS);
         const product_stage s = {recipe.source.values ? recipe : packed_row{call.in[0]},
-                                 {pack_row(w, 0), pack_stride(w), strips / on.gpu.processors,
+                                 {w.x8 ? (__half *)byte_row(w, 0) : pack_row(w, 0),
+                                  w.x8 ? padded_cols(w) / 2 : pack_stride(w), strips / on.gpu.processors,
                                   strips % on.gpu.processors,
                                   call.kind == ISO_OP_PRODUCT_SWIGLU ? w.rows / 2 : 0},
                                  outputs,

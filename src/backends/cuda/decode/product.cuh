@@ -19,6 +19,18 @@ ISO_INLINE int sums_stride(const shared_row &x)
     return x.blocks + 4;
 }
 
+/* A lane's share of x, and of the weights, in two steps. */
+struct two_steps {
+    uint4 row, a, b;
+};
+
+__device__ inline two_steps load_steps(const __half *w, const __half *x, int first, bool exist)
+{
+    return {*(const uint4 *)(x + first * STEP_COLS),
+            exist ? *(const uint4 *)(w + first * STEP_COLS) : uint4{},
+            exist ? *(const uint4 *)(w + (first + 1) * STEP_COLS) : uint4{}};
+}
+
 /* Sums two blocks of a strip, of which `cols` columns exist. Quad n has row n, and its lane 0 gets the first
  * block's sum and the others the second's. `w` and `x` point to this lane's first values.
  *
@@ -30,14 +42,26 @@ template <bool WHOLE> __device__ float sum_blocks(const __half *w, const __half 
     float sums[2][4] = {};
 #pragma unroll
     for (int i = 0; i < WARP_STEPS; i += 2) {
-        const uint4 row = *(const uint4 *)(x + i * STEP_COLS);
-        const bool exists = WHOLE || i * STEP_COLS < cols;
-        const uint4 a = exists ? *(const uint4 *)(w + i * STEP_COLS) : uint4{};
-        const uint4 b = exists ? *(const uint4 *)(w + (i + 1) * STEP_COLS) : uint4{};
+        const auto [row, a, b] = load_steps(w, x, i, WHOLE || i * STEP_COLS < cols);
         multiply_16x8x16(sums[i / BLOCK_STEPS], {a.x, a.y, a.z, a.w}, row.x, row.y);
         multiply_16x8x16(sums[i / BLOCK_STEPS], {b.x, b.y, b.z, b.w}, row.z, row.w);
     }
     return threadIdx.x % 4 ? sums[1][0] + sums[1][3] : sums[0][0] + sums[0][3];
+}
+
+/* The same of bytes, of which there are four blocks: lane n of a quad gets the sum of block n. */
+template <bool WHOLE> __device__ float sum_byte_blocks(const __half *w, const __half *x, int cols)
+{
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < WARP_STEPS; i += 2) {
+        const auto [row, a, b] = load_steps(w, x, i, WHOLE || i * STEP_COLS < cols);
+        int sums[4] = {};
+        multiply_bytes(sums, {a.x, a.y, a.z, a.w}, row.x, row.y);
+        multiply_bytes(sums, {b.x, b.y, b.z, b.w}, row.z, row.w);
+        own = threadIdx.x % 4 == i / 2 ? sums[0] + sums[3] : own;
+    }
+    return (float)own;
 }
 
 __device__ inline float join_blocks(const float *sums, const shared_row &x)
@@ -68,17 +92,21 @@ template <typename Ring> struct team {
     }
 
     /* Fills sums[row][block] for the strips from `first` to `end`. */
+    template <bool BYTES>
     __device__ void sum_strips(const dealt_weight w, const shared_row &x, int first, int end)
     {
         const int skipped = warp() % TEAM_WARPS * WARP_COLS, row = lane() / 4, place = lane() % 4;
         const __half *operands = x.integers + skipped + (2 * place + row % 2) * 8;
-        float *sums = x.end() + (row - first * STRIP_ROWS) * sums_stride(x) + skipped / ISO_BLOCK + !!place;
-        for (; strip < end; chunk += TEAMS, settle(x.blocks / CHUNK_BLOCKS)) {
+        float *sums = x.end() + (row - first * STRIP_ROWS) * sums_stride(x) + (skipped / ISO_BLOCK << BYTES) +
+                      (BYTES ? place : !!place);
+        for (; strip < end; chunk += TEAMS, settle(x.chunks)) {
             const int col = chunk * CHUNK_COLS, cols = w.stride - skipped - col;
             const __half *from = weights.take(w, strip, row, col + skipped + place * 8);
-            sums[strip * STRIP_ROWS * sums_stride(x) + chunk * CHUNK_BLOCKS] =
-                cols >= WARP_COLS ? sum_blocks<true>(from, operands + col, cols)
-                                  : sum_blocks<false>(from, operands + col, cols);
+            float &sum = sums[strip * STRIP_ROWS * sums_stride(x) + (chunk * CHUNK_BLOCKS << BYTES)];
+            if (cols >= WARP_COLS)
+                sum = (BYTES ? sum_byte_blocks<true> : sum_blocks<true>)(from, operands + col, cols);
+            else
+                sum = (BYTES ? sum_byte_blocks<false> : sum_blocks<false>)(from, operands + col, cols);
             weights.give_back();
         }
     }
@@ -90,8 +118,8 @@ template <typename Ring> struct team {
         await_inputs();
         if (!strips)
             return;
-        const shared_row x(workspace, s.x.stored.cols);
-        settle(x.blocks / CHUNK_BLOCKS);
+        const shared_row x(workspace, s.x.stored.cols, s.x.stored.x8);
+        settle(x.chunks);
         for (int first = 0; first < strips; first += s.batch) {
             const int end = min(first + s.batch, strips), row = w.first_row(first + own_strip) + own_row;
             const bool joins = first + own_strip < end, stores = joins && row < s.outputs;
@@ -100,7 +128,7 @@ template <typename Ring> struct team {
             const float bias = stores && s.bias ? __ldcg(s.bias + row) : -0.0f;
             float addend = stores && s.addend.values ? s.addend.peek(row) : -0.0f;
             first ? sync_crew() : bring_row(s.x, x);
-            sum_strips(w, x, first, end);
+            x.bytes ? sum_strips<true>(w, x, first, end) : sum_strips<false>(w, x, first, end);
             sync_crew();
             float y = joins ? join_blocks(x.end() + thread() * sums_stride(x), x) * scale + bias : 0;
             if (w.up_rows)
@@ -110,7 +138,7 @@ template <typename Ring> struct team {
             if (stores)
                 publish(s.out + row, y + addend);
         }
-        chunk += (strip - strips) * (x.blocks / CHUNK_BLOCKS), strip = 0;
+        chunk += (strip - strips) * x.chunks, strip = 0;
     }
 };
 

@@ -37,15 +37,18 @@ __device__ inline void run_map(const map_stage &s)
         iso_row(&s.out, 0)[col] = map_value(s, 0, col);
 }
 
-/* A row pack in shared memory, padded with zeros to whole chunks. */
+/* A row pack in shared memory, padded with zeros to whole chunks. With `bytes`, two take the place of each
+ * fp16 integer, in the order of a weight's. */
 struct shared_row {
-    int blocks;
+    bool bytes;
+    int chunks, blocks;
     __half *integers;
     float *scales;
 
-    __host__ __device__ shared_row(char *memory, int cols)
-        : blocks(ISO_CEIL_DIV((unsigned)cols, CHUNK_COLS) * CHUNK_BLOCKS), integers((__half *)memory),
-          scales((float *)(integers + blocks * ISO_BLOCK))
+    __host__ __device__ shared_row(char *memory, int cols, bool as_bytes = false)
+        : bytes(as_bytes), chunks(ISO_CEIL_DIV((cols + (unsigned)bytes) >> bytes, CHUNK_COLS)),
+          blocks(chunks * CHUNK_BLOCKS << bytes), integers((__half *)memory),
+          scales((float *)(integers + chunks * CHUNK_COLS))
     {
     }
 
@@ -58,6 +61,12 @@ struct shared_row {
     static __device__ int place(int col)
     {
         return (col & ~0x3e) | (col & 2) << 2 | (col & 4) >> 1 | (col & 0x18) << 1 | (col & 0x20) >> 3;
+    }
+
+    /* The same of bytes. */
+    static __device__ int place_of_byte(int col)
+    {
+        return 2 * place(byte_place(col) >> 1) + (col & 1);
     }
 };
 
@@ -109,9 +118,17 @@ __device__ void pack_blocks(const packed_row &row, int skipped, const shared_row
 #pragma unroll
     for (int n = 0; n < HELD; n++)
         if (const int block = first + n * HALVES; block < to.blocks) {
-            __half *integers = to.integers + block * ISO_BLOCK + to.place(half_lane());
-            x[n].pack(to.scales[block] = cell_scale(row.stored.x8, sizes[n]),
-                      [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
+            const float scale = to.scales[block] = cell_scale(row.stored.x8, sizes[n]);
+            if (to.bytes) {
+                int8_t *bytes = (int8_t *)to.integers + block * ISO_BLOCK + to.place_of_byte(half_lane());
+                const float inverse = 1 / scale;
+#pragma unroll
+                for (int i = 0; i < CHAIN; i++)
+                    bytes[to.place_of_byte(i * CHAINS)] = round_to_byte(x[n].v[i], inverse);
+            } else {
+                __half *integers = to.integers + block * ISO_BLOCK + to.place(half_lane());
+                x[n].pack(scale, [&](int i, __half integer) { integers[to.place(i * CHAINS)] = integer; });
+            }
         }
 }
 
@@ -129,8 +146,12 @@ __device__ inline void bring_row(const packed_row &row, const shared_row &to,
 #pragma unroll 2
         for (int col = 2 * thread(); col < to.blocks * ISO_BLOCK; col += 2 * CREW) {
             const bool present = col < stored.cols;
-            *(uint32_t *)(to.integers + to.place(col)) =
-                present ? *(const uint32_t *)(pack_row(stored, 0) + col) : 0;
+            const __half2 pair = present ? *(const __half2 *)(pack_row(stored, 0) + col) : __half2{0, 0};
+            if (to.bytes)
+                *(char2 *)((int8_t *)to.integers + to.place_of_byte(col)) = {round_to_byte(pair.x, 1),
+                                                                             round_to_byte(pair.y, 1)};
+            else
+                *(__half2 *)(to.integers + to.place(col)) = pair;
             if (col % ISO_BLOCK == 0)
                 to.scales[col / ISO_BLOCK] = present ? *row_scales(stored, col / ISO_BLOCK) : 0;
         }

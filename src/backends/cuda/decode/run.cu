@@ -182,7 +182,7 @@ bool has_copy_engine(const device &gpu)
 
 size_t workspace_bytes(const iso_view &x, int strips)
 {
-    const shared_row row(nullptr, x.cols);
+    const shared_row row(nullptr, x.cols, x.x8 && strips);
     return (size_t)(row.end() + (size_t)strips * STRIP_ROWS * sums_stride(row));
 }
 

@@ -91,7 +91,8 @@ struct pack_stage {
 /* A strip is as many weight rows as one tensor-core product takes. It travels in chunks. */
 constexpr int STRIP_ROWS = 8, CHUNK_COLS = 1024, CHUNK_BLOCKS = CHUNK_COLS / ISO_BLOCK;
 
-/* A weight whose outputs are dealt to the blocks, a strip at a time. */
+/* A weight whose outputs are dealt to the blocks, a strip at a time. In x8 its bytes travel in pairs, as if
+ * they were fp16. */
 struct dealt_weight {
     const __half *integers;
     int stride;
