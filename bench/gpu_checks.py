@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import probe
+from gpu_training import MATHS
 from speed import random_ids
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,18 +24,28 @@ WAYS: list[dict[str, int | str]] = [
     {"micro_batch": 7, "recompute": True},
     {"math": "f32"},
     {"lora_rank": 8},
+    {"math": "x8", "micro_batch": 7, "recompute": True},
+    {"math": "x8", "lora_rank": 8},
 ]
 # A GPU that lacks a path takes the best that it has.
 C_TESTS = [
     *(
         (
-            f"every x16 op on the {path} path equals the reference",
-            "test_ops /x16/",
+            f"every {math} op on the {path} path equals the reference",
+            f"test_ops /{math}/",
             {"ISOBIT_CUDA_PATH": path},
         )
+        for math in MATHS
         for path in ("wgmma", "mma", "fma")
     ),
-    ("products equal the reference on two blocks of threads", "test_ops /x16/", {"ISOBIT_CUDA_PAIRS": "1"}),
+    *(
+        (
+            f"{math} products equal the reference on two blocks of threads",
+            f"test_ops /{math}/",
+            {"ISOBIT_CUDA_PAIRS": "1"},
+        )
+        for math in MATHS
+    ),
     ("every f32 op equals the reference", "test_ops /f32/", {}),
     ("the layer library equals the reference", "test_layers", {}),
     ("attention's two forms are equal", "test_attention_forms", {}),
@@ -114,13 +125,13 @@ def long_document(head_size: int, options: argparse.Namespace) -> str:
         return weights(Path(folder), options, steps=1, batch_size=1, seq_len=length)
 
 
-def tokens(model: Path, options: argparse.Namespace) -> str:
+def tokens(model: Path, math: str, options: argparse.Namespace) -> str:
     prompt = ",".join(map(str, random_ids(model, 1, options.seq_len // 8 + 45)[0]))
     settings = {"model": model, "init": True, "prompt_ids": prompt, "max_tokens": 40, "temperature": 0.8}
 
     def generate(device: str) -> str:
         flags = probe.flags(
-            settings | {"ignore_eos": True, "json": True, "device": device, "threads": THREADS}
+            settings | {"math": math, "ignore_eos": True, "json": True, "device": device, "threads": THREADS}
         )
         return run([options.build / "isobit", "generate", *flags], options).splitlines()[0]
 
@@ -133,11 +144,17 @@ def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tu
         yield f"under compute-sanitizer, {name}", partial(c_test, command, environment, SANITIZER, options)
     yield "the demo gives the README's digest", partial(demo, options)
     three_steps = partial(weights, small, options, steps=3, batch_size=4, seq_len=options.seq_len)
-    yield f"three steps of {small.name} give the CPU's model.safetensors", three_steps
+    for math in MATHS:
+        name = f"three steps of {small.name} in {math} give the CPU's model.safetensors"
+        yield name, partial(three_steps, math=math)
     for way in WAYS:
         train = partial(weights, TINY, options, steps=3, batch_size=20, seq_len=300, **way)
         yield f"training with {' '.join(probe.flags(way))} gives the CPU's weights", train
     for size in (64, 128):
         name = f"a document of {16 * options.seq_len} tokens, with heads of {size}, gives the CPU's weights"
         yield name, partial(long_document, size, options)
-    yield f"{large.name} gives the CPU's tokens and log-probs", partial(tokens, large, options)
+    for math in MATHS:
+        yield (
+            f"{large.name} in {math} gives the CPU's tokens and log-probs",
+            partial(tokens, large, math, options),
+        )

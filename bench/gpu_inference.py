@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import probe
+from gpu_training import MATHS
 from speed import random_ids
 from worker import Worker
 
@@ -48,7 +49,7 @@ def rows(name: str, ask: Ask, prompts: list[list[int]]) -> list[str]:
 def time_isobit(work: dict[str, object], prompts: list[list[int]], options: argparse.Namespace) -> list[str]:
     with Worker([options.build / "isobit-probe", *probe.flags(work | {"init": True})]) as ours:
         warm_up(ours.ask, prompts)
-        return rows(f"isobit ({ours.ask({})['runtime']})", ours.ask, prompts)
+        return rows(f"isobit {work['math']} ({ours.ask({})['runtime']})", ours.ask, prompts)
 
 
 def ask_peer(peer: Worker, compiled: bool, options: argparse.Namespace) -> Ask:
@@ -65,7 +66,8 @@ def prepare(model: Path, options: argparse.Namespace) -> Iterator[Callable[[], l
     """Compiles the peer. Each function that it yields wants the GPU to itself, and returns rows."""
     prompts = [random_ids(model, 1, length)[0] for length in (13, options.seq_len // 2, options.seq_len)]
     work = {"model": model, "seq_len": options.seq_len + NEW_TOKENS, "device": options.device}
-    yield partial(time_isobit, work, prompts, options)
+    for math in MATHS:
+        yield partial(time_isobit, work | {"math": math}, prompts, options)
     if options.peers:
         peer = Worker([sys.executable, HERE / "torch_generate.py", *probe.flags(work)])
         for compiled in (False, True):
@@ -79,14 +81,16 @@ def stream_row(name: str, prompts: list[list[int]], answer: dict[str, float]) ->
     return f"| {work} | {name} | {rate:,.0f} tokens/s | {1000 * len(prompts) / rate:.2f} ms | |"
 
 
-def time_our_streams(model: Path, prompts: list[list[int]], options: argparse.Namespace) -> list[str]:
+def time_our_streams(
+    model: Path, math: str, prompts: list[list[int]], options: argparse.Namespace
+) -> list[str]:
     """The first streams decode while the others' prompts go in, which lengthens their contexts."""
     context = 2 * len(prompts[0]) + 2 * NEW_TOKENS
     work = {"model": model, "init": True, "seq_len": context, "batch_size": STREAMS, "device": options.device}
-    with Worker([options.build / "isobit-probe", *probe.flags(work)]) as ours:
+    with Worker([options.build / "isobit-probe", *probe.flags(work | {"math": math})]) as ours:
         request = {"prompts": prompts, "passes": NEW_TOKENS - 1}
         ours.ask(request)
-        return [stream_row(f"isobit ({ours.ask({})['runtime']})", prompts, ours.ask(request))]
+        return [stream_row(f"isobit {math} ({ours.ask({})['runtime']})", prompts, ours.ask(request))]
 
 
 def time_peer_streams(
@@ -103,7 +107,8 @@ def prepare_streams(
     """As `prepare`: for isobit, or for the peer with that attention and a cache of just the size needed."""
     prompts = random_ids(model, STREAMS, length)
     if attention is None:
-        yield partial(time_our_streams, model, prompts, options)
+        for math in MATHS:
+            yield partial(time_our_streams, model, math, prompts, options)
         return
     work = {"model": model, "seq_len": length + NEW_TOKENS, "device": options.device, "attention": attention}
     peer = Worker([sys.executable, HERE / "torch_generate.py", *probe.flags(work)])

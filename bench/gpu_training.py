@@ -14,6 +14,7 @@ from worker import Worker
 
 HERE = Path(__file__).resolve().parent
 WARM_UP, STEPS = 2, 5
+MATHS = ("x16", "x8")
 
 
 def used_gib(options: argparse.Namespace) -> float:
@@ -36,7 +37,7 @@ def time_isobit(work: dict[str, object], ids: list[list[int]], options: argparse
     with Worker(
         [options.build / "isobit-probe", *probe.flags(work | {"lr": 1e-4, "max_grad_norm": 1})]
     ) as ours:
-        name = f"isobit ({ours.ask({})['runtime']})"
+        name = f"isobit {work['math']} ({ours.ask({})['runtime']})"
         before = used_gib(options)
         seconds = [ours.ask({"step": ids})["seconds"] for _ in range(WARM_UP + STEPS)]
         return [row(work, name, seconds, used_gib(options) - before)]
@@ -52,7 +53,10 @@ def prepare(model: Path, batch_size: int, options: argparse.Namespace) -> Iterat
     """Compiles the peer. Each function that it yields wants the GPU to itself, and returns rows."""
     work = {"model": model, "init": True, "batch_size": batch_size, "seq_len": options.seq_len}
     work["device"] = options.device
-    yield partial(time_isobit, work, random_ids(model, batch_size, options.seq_len), options)
+    for math in MATHS:
+        yield partial(
+            time_isobit, work | {"math": math}, random_ids(model, batch_size, options.seq_len), options
+        )
     if options.peers:
         # Weights in bf16 lose small updates, which isobit's do not, but they are PyTorch's fastest setting.
         flags = probe.flags(work | {"bf16_weights": True, "threads": 4})
