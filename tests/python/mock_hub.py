@@ -49,6 +49,8 @@ class Handler(BaseHTTPRequestHandler):
         authorization = self.headers["Authorization"]
         hub.requests.append(Request(host, self.command, name, authorization, self.headers["Range"]))
         commit = hub.revisions.get(revision, revision)
+        if hub.limits.get((self.command, name)):
+            return self.reply(429, {"Retry-After": hub.limits[self.command, name].pop()}, b"slow down")
         if repository != NAME:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if host == "hub" and hub.token and authorization != f"Bearer {hub.token}":
@@ -80,6 +82,7 @@ class MockHub:
         self.requests = []
         self.token = self.etag = None
         self.cut = {}  # the byte of each file at which its connection drops
+        self.limits = {}  # for a method and a file, the seconds that each refusal asks for
         self.corrupt = set()
         self.resumes = True
         self.front, self.storage = self.start_server(), self.start_server()

@@ -117,6 +117,14 @@ def test_a_corrupt_download_is_not_kept(hub, token_id, isobit, name):
     assert name in hub.downloaded()
 
 
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_short_rate_limit_is_waited_out_and_a_long_one_is_named(hub, token_id, isobit, method):
+    hub.limits = {(method, "tokenizer.json"): [1, 120]}
+    assert "(HTTP 429); try again in 120 seconds" in isobit.fails(*TOKENIZE)
+    assert token_id() == 7
+    assert not hub.limits[method, "tokenizer.json"]
+
+
 def test_a_deleted_blob_is_fetched_again(hub, token_id, tmp_path):
     token_id()
     next(tmp_path.glob("hub/*/snapshots/*/tokenizer.json")).resolve().unlink()

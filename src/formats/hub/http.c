@@ -14,8 +14,10 @@ enum {
     HTTP_UNAUTHORIZED = 401,
     HTTP_FORBIDDEN = 403,
     HTTP_NOT_FOUND = 404,
-    HTTP_BAD_RANGE = 416
+    HTTP_BAD_RANGE = 416,
+    HTTP_TOO_MANY = 429
 };
+enum { MOST_SECONDS_WAITED = 10 };
 enum { FRUITLESS_TRIES = 3, RETRY_PAUSE_MICROSECONDS = 200000, HEADER_VALUE_SIZE = 129 };
 
 bool iso_is_hex(const char *text, size_t digits)
@@ -79,6 +81,21 @@ static CURLcode perform(iso_hub_client *client, const char *url, bool for_conten
     if (code && !*client->reason)
         snprintf(client->reason, sizeof client->reason, "%s", curl_easy_strerror(code));
     return code;
+}
+
+/* After HTTP_TOO_MANY: waits as long as the hub asks, or a little longer each time, unless that is long. */
+static iso_status wait_out_limit(const iso_hub_client *client, int *waited)
+{
+    curl_off_t asked = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
+    const long long seconds = asked > 0 ? asked : *waited + 1;
+    if (seconds > MOST_SECONDS_WAITED - *waited)
+        return iso_fail(ISO_IO,
+                        "the hub is limiting the rate of requests (HTTP 429); try again in %lld seconds%s",
+                        asked > 0 ? seconds : 300, client->has_token ? "" : ", or set HF_TOKEN");
+    *waited += (int)seconds;
+    sleep(seconds);
+    return ISO_OK;
 }
 
 typedef struct {
@@ -168,13 +185,20 @@ iso_status iso_hub_describe(iso_hub_client *client, const char *revision, const 
     *file = (iso_remote_file){.name = name};
     ISO_TRY(connect_once(client));
     ISO_TRY(make_url(client, revision, file));
-    reply headers = {0};
+    reply headers;
     long http_status = 0;
+    CURLcode code;
     curl_easy_setopt(client->curl, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, &headers);
     curl_easy_setopt(client->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)0);
-    const CURLcode code = perform(client, file->url, false, &http_status);
-    curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, NULL);
+    for (int waited = 0;;) {
+        headers = (reply){0};
+        curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, &headers);
+        code = perform(client, file->url, false, &http_status);
+        curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, NULL);
+        if (http_status != HTTP_TOO_MANY)
+            break;
+        ISO_TRY(wait_out_limit(client, &waited));
+    }
     if (code && !headers.complete)
         return iso_fail(ISO_IO, "the hub cannot be reached: %s", client->reason);
     if (iso_is_hex(headers.commit, ISO_COMMIT_DIGITS))
@@ -229,7 +253,7 @@ static iso_status transfer_rest(transfer *self)
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
     curl_easy_setopt(curl, CURLOPT_XFERINFODATA, self);
     int64_t furthest = self->held;
-    for (int tries = 0; tries < FRUITLESS_TRIES; tries++) {
+    for (int tries = 0, waited = 0; tries < FRUITLESS_TRIES; tries++) {
         long http_status = 0;
         usleep(tries * RETRY_PAUSE_MICROSECONDS);
         curl_easy_setopt(curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)self->held);
@@ -241,6 +265,10 @@ static iso_status transfer_rest(transfer *self)
                             self->file->name);
         if (code == CURLE_WRITE_ERROR)
             return iso_fail(ISO_IO, "%s is longer than the hub says; try again later", self->file->name);
+        if (http_status == HTTP_TOO_MANY) {
+            ISO_TRY(wait_out_limit(self->client, &waited));
+            tries = 0;
+        }
         if (self->held > furthest) {
             furthest = self->held;
             tries = 0;
