@@ -7,7 +7,7 @@ PYTHON := "$(VENV)/bin/python"
 C_FOLDERS := include src cli tools tests examples/c
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.inc')
 
-.PHONY: all configure demo test lint format sanitize test-arm bench gpu-check wheel test-wheel \
+.PHONY: all configure demo test lint format sanitize races fuzz test-arm bench gpu-check wheel test-wheel \
     test-harness venv clean
 # Targets share one build folder and one package manager. Each runs $(JOBS) jobs of its own.
 .NOTPARALLEL:
@@ -46,11 +46,27 @@ format: configure venv
 
 sanitize: venv
 	@scripts/packages.sh build test
-	@cmake -B build/sanitize -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=ON -DISOBIT_CUDA=OFF \
-	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	@cmake -B build/sanitize -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=address,undefined \
+	    -DISOBIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
 	cmake --build build/sanitize -j $(JOBS) --target all tests
 	ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
+
+races: venv
+	@scripts/packages.sh build test
+	@cmake -B build/races -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=thread -DISOBIT_CUDA=OFF -DISOBIT_MPI=OFF \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	cmake --build build/races -j $(JOBS) --target command test_engine test_helper test_ops
+	TSAN_OPTIONS=halt_on_error=1 PYTHON=$(PYTHON) tests/races.sh build/races
+
+FUZZ_FLAGS ?= -seed=1 -runs=3000
+fuzz:
+	@scripts/packages.sh build test
+	@cmake -B build/fuzz -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=address,undefined,fuzzer-no-link \
+	    -DCMAKE_C_COMPILER=clang -DISOBIT_VECTOR_KERNELS=OFF -DISOBIT_CUDA=OFF -DISOBIT_MPI=OFF \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	cmake --build build/fuzz -j $(JOBS) --target fuzzers
+	tests/fuzz/run.sh build/fuzz "$(FUZZ_FLAGS)" $(FUZZ_TARGETS)
 
 test-arm:
 	@scripts/packages.sh build arm

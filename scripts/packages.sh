@@ -13,7 +13,7 @@ entries() {
         # Its three flavours conflict, and any will do.
         pkg-config --exists libcurl 2>/dev/null || echo libcurl4-openssl-dev
         ;;
-    test) echo gcc:gcc clang:clang libcmocka-dev dataset-fashion-mnist libsimde-dev \
+    test) echo gcc:gcc clang:clang libclang-rt-dev libcmocka-dev dataset-fashion-mnist libsimde-dev \
         libopenmpi-dev openmpi-bin:mpirun iproute2:ip pocl-opencl-icd ;;
     arm) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user:qemu-aarch64 ;;
     lint) echo clang-format:clang-format clang-tidy:clang-tidy shellcheck:shellcheck ;;

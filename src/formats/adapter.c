@@ -7,6 +7,7 @@
 
 #include "base/array.h"
 #include "base/file.h"
+#include "formats/json.h"
 
 #define ALL_LINEAR "all-linear"
 
@@ -76,7 +77,7 @@ static bool is_implemented(const char *key, const json_t *value)
 
 static iso_status refuse_setting(const char *where, const char *key, const json_t *value)
 {
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    char *text = iso_json_write(value, JSON_ENCODE_ANY);
     iso_set_error("%s: \"%.80s\": %.200s is not implemented; merge this adapter with PEFT and use that model",
                   where, key, text ? text : "null");
     free(text);

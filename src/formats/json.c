@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 
-enum { LOAD_FLAGS = JSON_DECODE_ANY | JSON_ALLOW_NUL, DIGITS_THAT_FIT = 18 };
+enum { LOAD_FLAGS = JSON_DECODE_ANY | JSON_ALLOW_NUL, DIGITS_THAT_FIT = 18, MAX_MIB = 128 };
 
 typedef ISO_ARRAY(char) characters;
 
@@ -72,21 +72,32 @@ static iso_status respell(const char *text, const char *end, characters *standar
     return ISO_OK;
 }
 
+iso_status iso_json_check_size(size_t length, const char *where)
+{
+    if (length > (size_t)MAX_MIB << 20)
+        return iso_fail(ISO_INVALID, "%s: has %zu bytes, but JSON may have at most %d MiB", where, length,
+                        MAX_MIB);
+    return ISO_OK;
+}
+
 iso_status iso_json_parse(const char *text, size_t length, const char *where, size_t first_line,
                           json_t **value)
 {
     const char *end = text + length;
     *value = NULL;
+    ISO_TRY(iso_json_check_size(length, where));
     if (starts_with(text, end, "\xFF\xFE") || starts_with(text, end, "\xFE\xFF"))
         return iso_fail(ISO_INVALID, "%s: is UTF-16; save it as UTF-8", where);
     text += iso_byte_order_mark(text, length);
     json_error_t error;
-    *value = json_loadb(text, end - text, LOAD_FLAGS, &error);
+    *value = iso_json_read(text, end - text, LOAD_FLAGS, &error);
+    if (!*value && json_error_code(&error) == json_error_out_of_memory)
+        return iso_no_memory();
     if (!*value && text < end) {
         characters standard = {0};
         const iso_status status = respell(text, end, &standard);
         if (!status)
-            *value = json_loadb(standard.items, standard.count, LOAD_FLAGS, &error);
+            *value = iso_json_read(standard.items, standard.count, LOAD_FLAGS, &error);
         free(standard.items);
         ISO_TRY(status);
     }
@@ -121,14 +132,14 @@ iso_status iso_json_load_optional(const char *folder, const char *name, json_t *
 static char *dump_exactly(const json_t *value)
 {
     const size_t flags = JSON_INDENT(2) | JSON_ENCODE_ANY;
-    char *text = json_dumps(value, flags | JSON_REAL_PRECISION(15));
-    json_t *again = text ? json_loads(text, LOAD_FLAGS, NULL) : NULL;
+    char *text = iso_json_write(value, flags | JSON_REAL_PRECISION(15));
+    json_t *again = text ? iso_json_read(text, strlen(text), LOAD_FLAGS, NULL) : NULL;
     const bool exact = json_equal(value, again);
     json_decref(again);
     if (exact)
         return text;
     free(text);
-    return json_dumps(value, flags | JSON_REAL_PRECISION(17));
+    return iso_json_write(value, flags | JSON_REAL_PRECISION(17));
 }
 
 iso_status iso_json_save(const char *path, const json_t *value)

@@ -11,6 +11,17 @@
 
 #include "isobit/status.h"
 
+/* How many of Jansson's allocations have failed on this thread. */
+unsigned iso_json_failures(void);
+
+/* json_loadb and json_dumps, except that they give NULL whenever memory has run out. Jansson's own may then
+ * drop bytes and go on. */
+json_t *iso_json_read(const char *text, size_t length, size_t flags, json_error_t *error);
+char *iso_json_write(const json_t *value, size_t flags);
+
+/* Refuses a text so long that its values could take all memory. */
+iso_status iso_json_check_size(size_t length, const char *where);
+
 /* Parses any one value. Errors name `where`, and count lines from `first_line`. */
 iso_status iso_json_parse(const char *text, size_t length, const char *where, size_t first_line,
                           json_t **value);

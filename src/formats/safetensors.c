@@ -139,8 +139,11 @@ static iso_status read_header(shard *file, const char **body)
                         file->path);
     if (size >= sizeof length)
         memcpy(&length, data, sizeof length);
-    if (length > MAX_HEADER_SIZE || (size > sizeof length && data[sizeof length] != '{'))
+    if (size > sizeof length && data[sizeof length] != '{')
         return iso_fail(ISO_INVALID, "%s: is not a safetensors file", file->path);
+    if (length > MAX_HEADER_SIZE)
+        return iso_fail(ISO_INVALID, "%s: is not a safetensors file, or its header is over 100 MB",
+                        file->path);
     if (size < sizeof length + ISO_MAX(length, 1))
         return iso_fail(ISO_INVALID, "%s: is truncated inside its header; fetch it again", file->path);
     *body = data + sizeof length + length;

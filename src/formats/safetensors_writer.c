@@ -62,7 +62,7 @@ iso_status iso_safetensors_create(const char *path, const iso_stored_tensor *ten
     json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
     iso_status status =
         made && header ? declare_all(header, tensors, count, metadata, &made->declared) : iso_no_memory();
-    char *text = json_dumps(header, JSON_COMPACT);
+    char *text = iso_json_write(header, JSON_COMPACT);
     if (!status)
         status = text ? iso_output_open(path, &made->output) : iso_no_memory();
     if (!status)

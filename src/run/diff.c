@@ -76,6 +76,7 @@ iso_status iso_diff(const char *folder_a, const char *folder_b, iso_diff_result 
     FILE *text = open_memstream(&result->text, &size);
     if (!text)
         return iso_no_memory();
+    const unsigned failures = iso_json_failures();
     iso_stored_run a, b = {0};
     iso_status status = iso_stored_run_open(&a, folder_a);
     if (!status)
@@ -84,7 +85,7 @@ iso_status iso_diff(const char *folder_a, const char *folder_b, iso_diff_result 
         status = compare_runs(&a, &b, text, result);
     iso_stored_run_close(&a);
     iso_stored_run_close(&b);
-    if ((fclose(text) || !result->text) && !status)
+    if ((fclose(text) || !result->text || iso_json_failures() != failures) && !status)
         status = iso_no_memory();
     if (status) {
         free(result->text);

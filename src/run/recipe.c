@@ -8,6 +8,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "formats/json.h"
 #include "run/number.h"
 
 static char folded(char c)
@@ -102,7 +103,7 @@ static iso_status read_text(const iso_field *field, const char *text, const char
     if (field->info.role != ISO_ROLE_RECIPE)
         return ISO_OK;
     const bool object = field->type == ISO_FIELD_OBJECT;
-    json_t *stored = object ? json_loads(text, 0, NULL) : json_string(text);
+    json_t *stored = object ? iso_json_read(text, strlen(text), 0, NULL) : json_string(text);
     const bool valid = object ? json_is_object(stored) : stored != NULL;
     json_decref(stored);
     return valid ? ISO_OK : refuse(field, object ? "a JSON object" : "UTF-8 text", text);
@@ -159,7 +160,8 @@ static json_t *field_to_json(const iso_field *field, const iso_recipe *recipe)
         const char *text = *(const char *const *)source;
         if (!text)
             return json_null();
-        return field->type == ISO_FIELD_OBJECT ? json_loads(text, 0, NULL) : json_string(text);
+        return field->type == ISO_FIELD_OBJECT ? iso_json_read(text, strlen(text), 0, NULL)
+                                               : json_string(text);
     }
     }
 }

@@ -156,6 +156,7 @@ static iso_status keep_unless_failed(json_t **record, iso_status status)
 
 iso_status iso_record_make(const iso_job *job, const char *folder, json_t **record)
 {
+    const unsigned failures = iso_json_failures();
     json_t *recipe;
     *record = NULL;
     ISO_TRY(iso_recipe_to_json(&job->recipe, &recipe));
@@ -163,7 +164,9 @@ iso_status iso_record_make(const iso_job *job, const char *folder, json_t **reco
                         "arithmetic_version", iso_arithmetic_version(), "recipe", recipe, "inputs");
     if (!*record)
         return iso_no_memory();
-    return keep_unless_failed(record, describe_inputs(json_object_get(*record, "inputs"), job, folder));
+    const iso_status status = describe_inputs(json_object_get(*record, "inputs"), job, folder);
+    /* An optional member that found no memory has been left out. */
+    return keep_unless_failed(record, !status && iso_json_failures() != failures ? iso_no_memory() : status);
 }
 
 iso_status iso_record_save(const char *folder, const json_t *record)

@@ -185,12 +185,13 @@ static iso_status write_page(const iso_stored_run *run, const char *path)
         return iso_no_memory();
     iso_sink escaper = {write_escaped, page.markup};
     page.text = iso_open_sink(&escaper);
+    const unsigned failures = iso_json_failures();
     const locale_t before = iso_enter_c_locale();
     iso_status status = page.text ? print_page(&page, run) : iso_no_memory();
     iso_leave_c_locale(before);
     if (page.text)
         fclose(page.text);
-    if (fclose(page.markup) || !html)
+    if (fclose(page.markup) || !html || iso_json_failures() != failures)
         status = iso_no_memory();
     if (!status)
         status = iso_write_file(path, html, size);

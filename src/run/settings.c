@@ -5,6 +5,7 @@
 #include "arith/control.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "formats/json.h"
 #include "run/number.h"
 #include "run/recipe.h"
 #include "run/record.h"
@@ -67,7 +68,7 @@ static iso_status set_from_json(iso_settings *settings, const char *name, const 
     char number[ISO_NUMBER_TEXT];
     if (json_is_real(value))
         return iso_settings_set(settings, name, iso_double_text(number, json_real_value(value)));
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    char *text = iso_json_write(value, JSON_ENCODE_ANY);
     const iso_status status = text ? iso_settings_set(settings, name, text) : iso_no_memory();
     free(text);
     return status;
@@ -124,8 +125,8 @@ static iso_status check_strictly(const char *path)
     ISO_TRY(iso_map_file(path, &file));
     const size_t mark = file.size && *file.data == '\xEF' ? 3 : 0;
     json_error_t error;
-    json_t *value = json_loadb(file.data + mark, file.size - mark,
-                               JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    json_t *value = iso_json_read(file.data + mark, file.size - mark,
+                                  JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
     iso_unmap_file(&file);
     if (!value)
         return iso_fail(ISO_INVALID, "%s:%d: %s", path, error.line, error.text);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "formats/json.h"
 #include "run/dpo.h"
 #include "run/record.h"
 #include "runtime/runtime.h"
@@ -38,7 +39,7 @@ static iso_status tell_text(iso_ranks *ranks, const char *text, char **copy)
 static iso_status require_same_run(const json_t *record, const char *out, const char *leaders_text,
                                    const char *leaders_out)
 {
-    json_t *leaders = json_loads(leaders_text, 0, NULL);
+    json_t *leaders = iso_json_read(leaders_text, strlen(leaders_text), 0, NULL);
     const char *version = iso_json_string(leaders, "isobit_version", "?");
     iso_status status = ISO_OK;
     if (strcmp(version, iso_version()) != 0)
@@ -61,7 +62,7 @@ static iso_status compare_inputs(const iso_job *job, const json_t *record)
 {
     iso_ranks *ranks = job->runtime->ranks;
     const char *out = job->recipe.out ? job->recipe.out : "";
-    char *text = json_dumps(record, 0), *leaders_text = NULL, *leaders_out = NULL;
+    char *text = iso_json_write(record, 0), *leaders_text = NULL, *leaders_out = NULL;
     iso_status status = text ? tell_text(ranks, text, &leaders_text) : iso_no_memory();
     if (!status)
         status = tell_text(ranks, out, &leaders_out);

@@ -31,7 +31,8 @@ __attribute__((unused)) static bool allowed(const char *feature)
 
 iso_status iso_choose_kernels(iso_isa isa, iso_kernel_set *set)
 {
-#ifdef __x86_64__
+#if defined(ISO_REFERENCE_ONLY)
+#elif defined(__x86_64__)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
@@ -41,7 +42,8 @@ iso_status iso_choose_kernels(iso_isa isa, iso_kernel_set *set)
 #endif
     /* The fastest first. */
     const iso_kernel_set sets[] = {
-#ifdef __x86_64__
+#if defined(ISO_REFERENCE_ONLY)
+#elif defined(__x86_64__)
         {ISO_ISA_AVX512, "avx512", &iso_kernels_vnni, vnni, __builtin_cpu_is("amd") && allowed("winograd")},
         {ISO_ISA_AVX512, "avx512 without vnni", &iso_kernels_avx512, avx512},
         {ISO_ISA_AVX2, "avx2", &iso_kernels_avx2, avx2},

@@ -35,9 +35,11 @@ struct iso_chat {
 
 static iso_status take_source(variant *v, const char *name, const char *source, size_t length)
 {
+    v->status = iso_template_parse(name, source, length, &v->parsed);
+    if (length > ISO_MAX_TEMPLATE_BYTES)
+        return v->status;
     ISO_TRY(iso_reserve(&v->source, length + 1));
     ISO_TRY(iso_extend(&v->source, source, length));
-    v->status = iso_template_parse(name, source, length, &v->parsed);
     return v->status && !(v->failure = strdup(iso_error_message())) ? iso_no_memory() : ISO_OK;
 }
 
@@ -86,7 +88,7 @@ static iso_status read_given_template(variant *v, const char *path)
         return iso_fail(v->status, "%s", v->failure);
     if (!memmem(v->source.items, v->source.count, "{{", 2))
         return iso_fail(ISO_INVALID, "%s prints no {{ value }}, so it is not a chat template", path);
-    json_t *json = json_loadb(v->source.items, v->source.count, 0, NULL);
+    json_t *json = iso_json_read(v->source.items, v->source.count, 0, NULL);
     const bool is_json = json;
     json_decref(json);
     return is_json ? iso_fail(ISO_INVALID,

@@ -5,8 +5,6 @@
 #include "base/error.h"
 #include "formats/template/syntax.h"
 
-enum { MAX_SOURCE_BYTES = 1 << 20 };
-
 /* It lives in its own blocks. */
 struct iso_template {
     const char *name;
@@ -38,9 +36,9 @@ static void parse(jinja *j, void *argument)
 iso_status iso_template_parse(const char *name, const char *source, size_t length, iso_template **parsed)
 {
     *parsed = NULL;
-    if (length > MAX_SOURCE_BYTES)
+    if (length > ISO_MAX_TEMPLATE_BYTES)
         return iso_fail(ISO_INVALID, "%s: a chat template cannot be over %d MiB", name,
-                        MAX_SOURCE_BYTES >> 20);
+                        ISO_MAX_TEMPLATE_BYTES >> 20);
     jinja j = {.name = name, .line = 1};
     parse_job job = {.source = {source, NULL, length}};
     const iso_status status = iso_jinja_guard(&j, parse, &job);

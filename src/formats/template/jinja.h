@@ -28,6 +28,8 @@ typedef struct {
     size_t length;
 } jinja_text;
 
+enum { ISO_MAX_TEMPLATE_BYTES = 1 << 20 };
+
 typedef struct iso_template iso_template;
 
 /* `name` opens the messages of this call and of later renderings. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/array.h"
+#include "formats/json.h"
 
 jinja_value iso_jinja_container(jinja *j, jinja_kind kind)
 {
@@ -196,7 +197,7 @@ const jinja_list *iso_jinja_iterate(jinja *j, jinja_value value)
 
 jinja_value iso_jinja_parse_number(jinja *j, jinja_text text)
 {
-    json_t *json = json_loadb(text.bytes, text.length, JSON_DECODE_ANY, NULL);
+    json_t *json = iso_json_read(text.bytes, text.length, JSON_DECODE_ANY, NULL);
     const jinja_value number = iso_jinja_from_json(j, json_is_number(json) ? json : NULL, 0);
     json_decref(json);
     return number;

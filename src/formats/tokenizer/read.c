@@ -94,7 +94,7 @@ static iso_status append_string(cursor *from, iso_text *text)
     from->at = after;
     if (!memchr(quote + 1, '\\', length))
         return iso_extend(text, quote + 1, length);
-    json_t *string = json_loadb(quote, after - quote, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    json_t *string = iso_json_read(quote, after - quote, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
     const iso_status status = string ? iso_extend(text, json_string_value(string), json_string_length(string))
                                      : iso_fail(ISO_INVALID, "a string has a wrong escape");
     json_decref(string);
@@ -199,7 +199,9 @@ iso_status iso_tokenizer_read_file(iso_tokenizer *tokenizer, const char *path)
 {
     iso_mapping file;
     ISO_TRY(iso_map_file(path, &file));
-    const iso_status status = read_mapped(tokenizer, path, (cursor){file.data, file.data + file.size});
+    iso_status status = iso_json_check_size(file.size, path);
+    if (!status)
+        status = read_mapped(tokenizer, path, (cursor){file.data, file.data + file.size});
     iso_unmap_file(&file);
     return status;
 }
