@@ -17,7 +17,7 @@ from isobit._handle import Closable, Handle
 from isobit._hub import Source, resolve
 from isobit._reply import ReplyRequest
 from isobit.errors import InvalidError, Stopped
-from isobit.runtime import Machine, Runtime
+from isobit.runtime import HelpedMachine, Runtime
 from isobit.sampling import (
     Distribution,
     Floats,
@@ -79,7 +79,7 @@ class Model(Closable):
         prefix_reuse: bool = True,
         draft: StrPath | None = None,
         draft_tokens: int = lib.ISO_MAX_DRAFT,
-        **machine: "Unpack[Machine]",
+        **machine: "Unpack[HelpedMachine]",
     ):
         self.runtime = Runtime(**machine)
         self._handle = self.runtime._handle
