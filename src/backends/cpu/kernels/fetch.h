@@ -8,7 +8,7 @@
 enum { LINE_BYTES = 64, MOST_STRIPES = 16, FETCH = 8 /* lines for each row of a pass over a tile */ };
 
 /* How many words ahead a loop that reads straight through memory fetches. */
-enum { AHEAD = 1024 };
+enum { AHEAD = 1024, WEIGHTS_AHEAD = 2 * AHEAD /* for decoding, which does little else */ };
 
 /* `rows` runs of `lines` lines, `step` bytes apart. */
 typedef struct {

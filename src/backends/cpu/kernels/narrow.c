@@ -56,7 +56,7 @@ V_INLINE void widen_group(const iso_word *from, bool streams, vec words[ISO_LANE
     vec stored[ISO_NARROW_BITS];
     UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++) {
         if (streams)
-            __builtin_prefetch(from + i * ISO_LANES + AHEAD);
+            __builtin_prefetch(from + i * ISO_LANES + WEIGHTS_AHEAD);
         stored[i] = v_load(from + i * ISO_LANES);
         words[i] = v_shift_halves_right(stored[i], SPARE);
     }
@@ -120,7 +120,7 @@ void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_wo
 {
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
     const iso_word *from = iso_panel_block(p, panel, block) + ISO_LANES;
-    __builtin_prefetch(from + AHEAD - ISO_LANES);
+    __builtin_prefetch(from + WEIGHTS_AHEAD - ISO_LANES);
     fetch_next_spill(p, panel, block);
     vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
     int32_t lacks[ISO_PANEL] = {0};
