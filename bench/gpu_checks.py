@@ -90,6 +90,14 @@ def demo(options: argparse.Namespace) -> str:
     return str(re.findall("([0-9a-f]{64})  README.md", output)[0])
 
 
+def golden(options: argparse.Namespace) -> str:
+    on_device = ["sh", "-c", f'exec "$0" "$@" --device={options.device}', options.build / "isobit"]
+    digests = run([ROOT / "tests/golden.sh", *on_device], options)
+    if digests != (ROOT / "tests/fixtures/golden.txt").read_text():
+        raise CheckFailed(digests)
+    return f"{len(digests.splitlines())} digests"
+
+
 def same_on_both(result: Callable[[str], str], options: argparse.Namespace) -> str:
     on_device, on_cpu = result(options.device), result("cpu")
     if on_device != on_cpu:
@@ -143,6 +151,7 @@ def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tu
         yield name, partial(c_test, command, environment, [], options)
         yield f"under compute-sanitizer, {name}", partial(c_test, command, environment, SANITIZER, options)
     yield "the demo gives the README's digest", partial(demo, options)
+    yield "every arithmetic gives its golden digests", partial(golden, options)
     three_steps = partial(weights, small, options, steps=3, batch_size=4, seq_len=options.seq_len)
     for math in MATHS:
         name = f"three steps of {small.name} in {math} give the CPU's model.safetensors"
