@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "prompts.h"
+
 bool serve_template_shows_tools(const iso_chat *chat, const iso_tokenizer *tokenizer)
 {
     static const char *const REQUESTS[] = {
@@ -108,8 +110,12 @@ bool serve_read_conversation(const serve_model *model, json_t *body, json_t **na
         if (!adapt_message(json_array_get(messages, i), error))
             return false;
     char *text = json_dumps(body, JSON_COMPACT);
-    const iso_status status =
-        text ? iso_chat_prompt_json(model->chat, model->tokenizer, text, strlen(text), ids) : ISO_NO_MEMORY;
+    if (!text)
+        return serve_no_memory(error);
+    const size_t length = strlen(text);
+    const bool encoded = serve_check_text_size(model, "messages", length, error) &&
+                         serve_check(error, "messages",
+                                     iso_chat_prompt_json(model->chat, model->tokenizer, text, length, ids));
     free(text);
-    return serve_check(error, "messages", status);
+    return encoded;
 }

@@ -10,10 +10,22 @@
 /* OpenAI's default for completions. */
 enum { USUAL_MAX_TOKENS = 16 };
 
+static const char TOO_LONG[] = "context_length_exceeded";
+
 bool serve_need_tokenizer(const serve_model *model, const char *param, serve_error *error)
 {
     return model->tokenizer ||
            serve_refuse(error, param, "the model has no tokenizer.json, so \"%s\" cannot hold text", param);
+}
+
+bool serve_check_text_size(const serve_model *model, const char *param, size_t bytes, serve_error *error)
+{
+    enum { BYTES_FOR_A_TOKEN = 128, SPARE_BYTES = 64 << 10 };
+    if (bytes <= (size_t)model->context * BYTES_FOR_A_TOKEN + SPARE_BYTES)
+        return true;
+    serve_set_error(error, 400, TOO_LONG, param,
+                    "the prompt has %zu bytes, and the context holds only %d tokens", bytes, model->context);
+    return false;
 }
 
 size_t serve_count_characters(const char *text, size_t begin, size_t end)
@@ -61,6 +73,7 @@ static bool read_text(const serve_model *model, const json_t *string, const serv
     const int flags =
         (request->add_special ? ISO_ADD_SPECIAL : 0) | (request->parse_special ? ISO_PARSE_SPECIAL : 0);
     if (!serve_need_tokenizer(model, "prompt", error) ||
+        !serve_check_text_size(model, "prompt", length, error) ||
         !serve_check(
             error, "prompt",
             iso_encode_spans(model->tokenizer, text, length, flags, NULL, 0, &prompt->ids, &prompt->starts)))
@@ -123,7 +136,7 @@ static bool fit_context(const serve_model *model, const serve_request *request, 
         return serve_refuse(error, param, "the prompt is empty, and the model needs a token to go on from");
     if (tokens + (prompt->max_tokens > 0) <= (size_t)model->context)
         return true;
-    serve_set_error(error, 400, "context_length_exceeded", param,
+    serve_set_error(error, 400, TOO_LONG, param,
                     "the prompt has %zu tokens, and the context holds %d, new ones included", tokens,
                     model->context);
     return false;

@@ -208,6 +208,9 @@ def test_the_context_never_overflows(serve, make_model):
             with pytest.raises(openai.BadRequestError, match=r"40 tokens.*holds 32") as refusal:
                 client_of(small).completions.create(model="m", prompt=[7] * 40, stream=stream)
             assert refusal.value.code == "context_length_exceeded"
+        for request in [{"prompt": "a" * 99_000}, {"messages": user("a" * 99_000)}]:
+            with pytest.raises(RuntimeError, match=r"has 990\d\d bytes.*32 tokens"):
+                ask(small, request)
         (answer,) = ask(small, {"prompt": [7] * 30, "ignore_eos": True, **IDS})
         assert (len(answer["token_ids"]), answer["finish_reason"]) == (2, "length")
         _, body = small.fetch("/v1/chat/completions", {"messages": user("a"), "ignore_eos": True})
