@@ -39,6 +39,17 @@ V_INLINE void fetch_due(fetcher *ahead, int rounds)
 V_INLINE void multiply_round(bool bytes, int rows, const iso_word *a, int row_step, int word_step,
                              const iso_word *b, vec sums[MICRO_ROWS][MICRO_VECS])
 {
+#ifdef V_HAS_SQUARES
+    if (bytes && rows > 1) {
+        UNROLLED (int w = 0; w < ROUND; w += 2, a += 2 * word_step, b += 2 * ISO_PANEL)
+            UNROLLED (int i = 0; i < rows; i += 2) {
+                const iso_word *upper = a + i * row_step, *lower = upper + row_step;
+                const uint32_t square[] = {upper[0], upper[word_step], lower[0], lower[word_step]};
+                v_dot_squares(sums[i], sums[i + 1], square, v_load(b), v_load(b + ISO_PANEL));
+            }
+        return;
+    }
+#endif
     UNROLLED (int w = 0; w < ROUND; w++, a += word_step, b += ISO_PANEL) {
         if (!bytes)
             v_multiply_step(true, rows, MICRO_VECS, a, row_step, b, sums);
@@ -94,6 +105,10 @@ V_INLINE void join_micro(method how, bool columns, int rows, const block *k, int
             multiply_round(how == BYTES, rows, a, row_step, word_step, b, sums);
         a += stride * word_step, b += stride * ISO_PANEL;
     } while (b < end);
+#ifdef V_HAS_SQUARES
+    UNROLLED (int i = 0; i < (how == BYTES) * rows - 1; i += 2)
+        v_part_squares(sums[i], sums[i + 1]);
+#endif
     join_sums(columns, rows, MICRO_VECS, sums, k->a_scales + row, k->b_scales ? k->b_scales + col : NULL,
               k->fresh, c + row * ISO_TILE_STRIDE + col);
 }

@@ -217,6 +217,31 @@ V_INLINE vec v_dot(vec sum, vec a, vec b)
                         high_halves(b.q2, b.q3));
 }
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define V_HAS_SQUARES
+
+TERNARY_OP(add_squares, vmmlaq_s32(INTS(x), BYTES(y), BYTES(z)))
+BINARY_OP(left_pairs, vzip1q_f32(x, y))
+BINARY_OP(right_pairs, vzip2q_f32(x, y))
+BINARY_OP(upper_rows, vzip1q_f64((float64x2_t)x, (float64x2_t)y))
+BINARY_OP(lower_rows, vzip2q_f64((float64x2_t)x, (float64x2_t)y))
+
+/* v_dot_bytes for two rows and two words at once; `a` is [row][word]. The rows' sums lie in squares of 2 x 2,
+ * from zeros, until v_part_squares. */
+V_INLINE void v_dot_squares(vec *left, vec *right, const uint32_t a[4], vec b0, vec b1)
+{
+    const vec rows = everywhere(FLOATS(((uint32x4_t){a[0], a[1], a[2], a[3]})));
+    *left = add_squares(*left, rows, left_pairs(b0, b1));
+    *right = add_squares(*right, rows, right_pairs(b0, b1));
+}
+
+V_INLINE void v_part_squares(vec *first, vec *second)
+{
+    const vec left = *first, right = *second;
+    *first = upper_rows(left, right), *second = lower_rows(left, right);
+}
+#endif
+
 V_INLINE vec v_swap(vec a, int distance)
 {
     if (distance < 4)
