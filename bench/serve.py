@@ -141,6 +141,7 @@ def editing_speed(command: list[object]) -> speed.Sample:
 
 
 def report_editing(options: argparse.Namespace) -> None:
+    plain: dict[str, list[object]] = {"none": ["none"]}
     methods: dict[str, list[object]] = {kind: [kind] for kind in ["ngram-simple", "ngram-map-k", "ngram-mod"]}
     for match, draft in [(3, 7), (3, 15), (6, 15)]:
         sizes = ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", draft]
@@ -148,7 +149,7 @@ def report_editing(options: argparse.Namespace) -> None:
     rows = []
     for math in options.math:
         ours = partial(editing_speed, isobit_command(options, math, 1))
-        for title, choices in [("plain", {"none": ["none"]}), ("speculating", methods)]:
+        for title, choices in [("plain", plain), ("speculating", methods)]:
             peers: dict[str, speed.Contender] = {}
             for dtype, name in itertools.product(PEER_TYPES[math], choices):
                 command = peer_command(options, dtype, 1, "--spec-type", *choices[name])
@@ -208,7 +209,7 @@ def main() -> None:
     parser.add_argument("--math", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=2, help="requests for each client")
+    parser.add_argument("--rounds", type=int, default=1, help="requests for each client")
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--new", type=int, default=128, help="tokens in a reply, on average")
     parser.add_argument("--turns", type=int, default=3)
