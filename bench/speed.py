@@ -14,7 +14,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -187,7 +187,7 @@ def training_rows(name: str, math: str, options: argparse.Namespace) -> list[str
 
 
 def inference_rows(name: str, math: str, options: argparse.Namespace) -> list[str]:
-    work = INFERENCE[name]
+    work = replace(INFERENCE[name], runs=options.runs or INFERENCE[name].runs)
     isobit = partial(infer_isobit, work, math, options)
     return compare(f"`{math}` {work.title}", isobit, llama_cpp_settings(work, math, options), options)
 
@@ -198,6 +198,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--math", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
     parser.add_argument("--init", action="store_true", help="random weights, for a folder of bench/shapes")
+    parser.add_argument("--runs", type=int, help="of inference in each turn (default 3, or 1 if it is long)")
     parser.add_argument("--turns", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument(
         "--peer", default="", help='try only settings with these words, such as "bf16 compiled"'
