@@ -12,10 +12,10 @@ V_INLINE vec rounded(vec x, vec inverse, bool dithers, vec noise)
     return v_floor_int(v_fma(x, inverse, v_or(v_and(noise, v_set_int(0x7fffff)), v_set(1))));
 }
 
-typedef struct {
+struct noise {
     uint32_t rows[ISO_BLOCK];
     vec columns[ISO_BLOCK / ISO_LANES];
-} noise;
+};
 
 V_INLINE const noise *draw_noise(uint32_t key, area at, noise *n)
 {

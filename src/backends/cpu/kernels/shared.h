@@ -46,9 +46,11 @@ __attribute__((const, noinline)) fetch_list *iso_wanted_list(void);
 /* The tail. Spoils the tile. */
 void iso_finish(const iso_call *call, area at, iso_tile_values tile);
 
-/* These two need zeros around the area, up to 128 rows and a whole strip. `key` is NULL, or the dither's. */
-void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
-void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
+typedef struct noise noise; /* an area's dither */
+
+/* These two need zeros around the area, up to 128 rows and a whole strip. `n` may be NULL. */
+void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const noise *n);
+void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const noise *n);
 void iso_clear_around(area at, int rows, iso_tile_values tile);
 
 /* Reads an f32 view, or a row pack's values, with zeros up to the next whole vector. */

@@ -67,22 +67,20 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
     }
 }
 
-void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_rows(const iso_view *pack, area at, iso_tile_values tile, const noise *n)
 {
     const iso_slabs slabs = iso_slabs_of(pack);
-    noise n;
-    if (key)
-        pack_rows(&slabs, at, tile, true, draw_noise(*key, at, &n));
+    if (n)
+        pack_rows(&slabs, at, tile, true, n);
     else
         pack_rows(&slabs, at, tile, false, NULL);
 }
 
-void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_columns(const iso_view *pack, area at, iso_tile_values tile, const noise *n)
 {
     const iso_panels panels = iso_panels_of(pack);
-    noise n;
-    if (key)
-        pack_columns(&panels, at, tile, true, draw_noise(*key, at, &n));
+    if (n)
+        pack_columns(&panels, at, tile, true, n);
     else
         pack_columns(&panels, at, tile, false, NULL);
 }
@@ -100,11 +98,12 @@ void iso_finish(const iso_call *call, area at, iso_tile_values tile)
         iso_write_area(&call->out[0], at, tile);
     if (!rows->type && !columns->type)
         return;
-    const uint32_t key = call->attrs.dither ? iso_dither_key(call, at.row / ISO_BLOCK) : 0;
+    noise drawn;
+    const noise *n =
+        call->attrs.dither ? draw_noise(iso_dither_key(call, at.row / ISO_BLOCK), at, &drawn) : NULL;
     iso_clear_around(at, columns->type ? ISO_BLOCK : 0, tile);
     if (columns->type)
-        (columns->x8 ? iso_pack_x8_columns : iso_pack_columns)(columns, at, tile,
-                                                               call->attrs.dither ? &key : NULL);
+        (columns->x8 ? iso_pack_x8_columns : iso_pack_columns)(columns, at, tile, n);
     if (rows->type)
-        (rows->x8 ? iso_pack_x8_rows : iso_pack_rows)(rows, at, tile, call->attrs.dither ? &key : NULL);
+        (rows->x8 ? iso_pack_x8_rows : iso_pack_rows)(rows, at, tile, n);
 }

@@ -6,8 +6,8 @@
 #include "shared.h"
 
 /* As iso_pack_rows, which here spoils the tile, iso_pack_columns and iso_read_area. */
-void iso_pack_x8_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
-void iso_pack_x8_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key);
+void iso_pack_x8_rows(const iso_view *pack, area at, iso_tile_values tile, const noise *n);
+void iso_pack_x8_columns(const iso_view *pack, area at, iso_tile_values tile, const noise *n);
 void iso_read_x8_area(const iso_view *pack, area at, iso_tile_values tile);
 
 /* The tasks of a call that packs a weight, 32 rows each, and of one that repacks it, 64 columns each. */

@@ -81,22 +81,20 @@ V_INLINE void pack_columns(const iso_panels *pack, area at, iso_tile_values tile
     }
 }
 
-void iso_pack_x8_rows(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_x8_rows(const iso_view *pack, area at, iso_tile_values tile, const noise *n)
 {
     const iso_slabs slabs = iso_slabs_of(pack);
-    noise n;
-    if (key)
-        pack_rows(&slabs, at, tile, true, draw_noise(*key, at, &n));
+    if (n)
+        pack_rows(&slabs, at, tile, true, n);
     else
         pack_rows(&slabs, at, tile, false, NULL);
 }
 
-void iso_pack_x8_columns(const iso_view *pack, area at, iso_tile_values tile, const uint32_t *key)
+void iso_pack_x8_columns(const iso_view *pack, area at, iso_tile_values tile, const noise *n)
 {
     const iso_panels panels = iso_panels_of(pack);
-    noise n;
-    if (key)
-        pack_columns(&panels, at, tile, true, draw_noise(*key, at, &n));
+    if (n)
+        pack_columns(&panels, at, tile, true, n);
     else
         pack_columns(&panels, at, tile, false, NULL);
 }
