@@ -5,11 +5,11 @@
 #include "shared.h"
 
 /* One more than the dithered integer, or the nearest one; in each lane's low half. */
-V_INLINE vec rounded(vec x, vec inverse, bool dithers, vec noise)
+V_INLINE vec rounded(vec x, vec inverse, bool dithers, vec bits)
 {
     if (!dithers)
         return v_round(x, inverse);
-    return v_floor_int(v_fma(x, inverse, v_or(v_and(noise, v_set_int(0x7fffff)), v_set(1))));
+    return v_floor_int(v_fma(x, inverse, v_or(v_and(bits, v_set_int(0x7fffff)), v_set(1))));
 }
 
 struct noise {
