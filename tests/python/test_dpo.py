@@ -183,6 +183,9 @@ def test_a_pair_is_kept_or_skipped_whole(reader):
     [
         ({"text": "a"}, [], "either pairs or other rows"),
         ({"question": "q", "chosen": "yes", "rejected": "no"}, [], "--prompt-column"),
+        ({"Question": "q", "chosen": "It is so", "rejected": "It is not"}, [], 'but it has "question"'),
+        ({"prompt": None, "chosen": "It is so", "rejected": "It is not"}, [], '"prompt" is null'),
+        ({"chosen": " swam", "rejected": " slept"}, [], "do not start alike"),
         ({"prompt": "q", "chosen": "yes", "rejected": exchange("q", "no")}, [], "both text or both lists"),
         ({"prompt": "q", "chosen": {"a": 1}, "rejected": "no"}, [], '"chosen" must be a string'),
         ({"prompt": "q", "chosen": [], "rejected": []}, [], "no assistant turn"),

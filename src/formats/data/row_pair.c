@@ -1,4 +1,5 @@
 /* Preference rows: a chosen and a rejected answer to one prompt, which may be their common start. */
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,6 +45,29 @@ static json_t *part_of(json_t *whole, size_t first, size_t end)
     return part;
 }
 
+/* Two answers may start alike by chance. That is no prompt if it is less than a word, or if the row has a
+ * column that is null or that data sets keep their prompts in. */
+static iso_status check_shared_text(json_t *row, const char *prompt, size_t shared)
+{
+    static const char *const NAMES[] = {"question", "instruction", "input", "query", "problem", "context"};
+    for (size_t i = 0; i < ISO_COUNT(NAMES); i++)
+        if (json_string_length(iso_column(row, NAMES[i])))
+            return iso_fail(ISO_INVALID,
+                            "the row has no \"%s\", but it has \"%s\"; name the prompt's column with "
+                            "--prompt-column",
+                            prompt, NAMES[i]);
+    if (json_object_get(row, prompt))
+        return iso_fail(ISO_INVALID, "\"%s\" is null", prompt);
+    const char *text = json_string_value(iso_column(row, ANSWERS[0]));
+    for (size_t i = 1; i <= shared; i++)
+        if (!isalnum((unsigned char)text[i]) && !isspace((unsigned char)text[i - 1]))
+            return ISO_OK;
+    return iso_fail(ISO_INVALID,
+                    "the row has no \"%s\", and \"chosen\" and \"rejected\" do not start alike; name the "
+                    "prompt's column with --prompt-column",
+                    prompt);
+}
+
 /* Moves what the answers start with into the column `prompt`, unless that holds the prompt already. */
 static iso_status separate_prompt(json_t *row, const char *prompt)
 {
@@ -58,13 +82,10 @@ static iso_status separate_prompt(json_t *row, const char *prompt)
     const bool whole = shared && (!json_is_array(given) || (role && strcmp(role, "assistant") != 0));
     if (given && !whole)
         return ISO_OK;
-    if (!shared)
+    if (!shared) {
         shared = shared_text(chosen, rejected);
-    if (!shared)
-        return iso_fail(ISO_INVALID,
-                        "the row has no \"%s\", and \"chosen\" and \"rejected\" do not start alike; name the "
-                        "prompt's column with --prompt-column",
-                        prompt);
+        ISO_TRY(check_shared_text(row, prompt, shared));
+    }
     json_t *start = part_of(chosen, 0, shared);
     int failed = json_object_set_new(row, ANSWERS[0], part_of(chosen, shared, SIZE_MAX));
     failed |= json_object_set_new(row, ANSWERS[1], part_of(rejected, shared, SIZE_MAX));
