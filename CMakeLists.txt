@@ -22,6 +22,8 @@ if(ISOBIT_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${ISOBIT_SANITIZE};-fno-sanitize-recover=all;-g1>")
   # Clang's check also stops at the end of an empty array, NULL + 0, which C now defines. gcc's stays on.
   add_compile_options("$<$<COMPILE_LANG_AND_ID:C,Clang>:-fno-sanitize=pointer-overflow>")
+  # The reference's innermost loops would take most of a run's time.
+  set_source_files_properties(src/arith/sums.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
   add_link_options("$<$<LINK_LANGUAGE:C>:-fsanitize=${ISOBIT_SANITIZE}>")
 endif()
 

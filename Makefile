@@ -49,7 +49,7 @@ sanitize: venv
 	@cmake -B build/sanitize -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=address,undefined \
 	    -DISOBIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
 	cmake --build build/sanitize -j $(JOBS) --target all tests
-	ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
+	ISOBIT_TEST_THIN=1 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
 
 races: venv

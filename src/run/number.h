@@ -6,7 +6,7 @@
 #include <locale.h>
 #include <stdbool.h>
 
-enum { ISO_NUMBER_TEXT = 32 };
+enum { ISO_NUMBER_TEXT = 40 };
 
 /* Gives this thread the C locale, until its result is passed to iso_leave_c_locale. */
 locale_t iso_enter_c_locale(void);

@@ -13,7 +13,7 @@ struct iso_runtime {
     int threads; /* as asked for: 0 is every core */
     ISO_ARRAY(iso_timing) timings;
     struct iso_helper *helper; /* the back end's, or NULL */
-    iso_ranks *ranks; /* NULL in a process that is alone */
+    iso_ranks *ranks;          /* NULL in a process that is alone */
     char description[320];
 };
 

@@ -15,6 +15,12 @@
 
 enum { TOKENS = 150, VOCABULARY = 50, TRIAL_PRODUCTS = 2 };
 
+/* PoCL's compiler puts its own signal stack in place of the one that the sanitizer frees. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void) /* NOLINT */
+{
+    return "use_sigaltstack=0";
+}
+
 typedef enum {
     NO_FAULT,
     ROUNDS_TWICE,

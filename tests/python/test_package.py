@@ -125,7 +125,7 @@ def test_tokenizer_keeps_spellings_as_text(model):
         (lambda m: package.Model("./missing"), package.Error, "missing"),
         (lambda m: package.Model("a\0b"), ValueError, "NUL"),
         (lambda m: package.Runtime("tpu"), ValueError, "tpu"),
-        (lambda m: package.Runtime(isa="neon"), ValueError, "avx2"),
+        (lambda m: package.Runtime(isa="sse2"), ValueError, "avx2"),
     ],
 )
 def test_misuse_raises_and_leaves_the_model_usable(model, misuse, error, words):

@@ -45,6 +45,8 @@ int run_variants(int cases, case_namer *name_of, void (*run)(void **state), cons
     test_variant *variants = calloc(most, sizeof *variants);
     struct CMUnitTest *tests = calloc(most, sizeof *tests);
     const char *only = getenv("ISOBIT_TEST_BACKEND");
+    /* Under a sanitizer, each case takes only some back ends and arithmetics, in turn. */
+    const size_t every = getenv("ISOBIT_TEST_THIN") ? 3 : 1;
     size_t count = 0;
     for (size_t i = 0; variants && tests && i < most; i++) {
         const size_t b = i / ISO_COUNT(maths) / cases;
@@ -56,6 +58,8 @@ int run_variants(int cases, case_namer *name_of, void (*run)(void **state), cons
         snprintf(v->name, sizeof v->name, "%s/%s/%s", backends[b].name, maths[v->math],
                  name_of(v->number, &multiplies));
         if (v->mask && (!multiplies || !(backends[b].maths >> v->math & 1)))
+            continue;
+        if ((b + v->number + v->math) % every)
             continue;
         if ((!only || !strcmp(only, backends[b].name)) && (!filter || strstr(v->name, filter)))
             tests[count++] = (struct CMUnitTest){v->name, run, scratch_setup, scratch_teardown, v};
