@@ -86,9 +86,9 @@ def test_training_depends_on_the_recipe(isobit, trained, change):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["-O0", "-O3"])
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(("compiler", "level"), [("gcc", "-O0"), ("clang", "-O0"), ("clang", "-O3")])
 def test_training_does_not_depend_on_the_compiler(isobit, trained, compiler, level):
+    """The build under test is gcc's at -O3, unless another was chosen."""
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     build = ROOT / "build" / f"{compiler}{level}"
@@ -96,7 +96,10 @@ def test_training_does_not_depend_on_the_compiler(isobit, trained, compiler, lev
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DISOBIT_CUDA=OFF", *settings], check=True
     )
-    subprocess.run(["cmake", "--build", build, "-j", str(len(os.sched_getaffinity(0)))], check=True)
+    subprocess.run(
+        ["cmake", "--build", build, "--target", "command", "-j", str(len(os.sched_getaffinity(0)))],
+        check=True,
+    )
     built = Command(build / "isobit")
     ways = ["--isa reference", *(f"--isa {isa}" for isa, needs in ISA_NEEDS.items() if needs <= CPU_FLAGS)]
     for math in MATHS:
