@@ -26,7 +26,7 @@ cp tests/python/templates/*.jinja "$work/template"
 split -l 1 tests/python/templates/language.txt "$work/template/line"
 choice=0
 for file in run.json log.jsonl checkpoints/step-000003/checkpoint.json; do
-    { printf $choice && cat $stored/run/$file; } >"$work/run/$choice"
+    { printf %s $choice && cat $stored/run/$file; } >"$work/run/$choice"
     choice=$((choice + 1))
 done
 cp -r tests/fuzz/seeds/* "$work"
