@@ -66,6 +66,9 @@ foreach(isa ${instruction_sets})
   target_compile_options(kernels_${isa} PRIVATE ${${isa}})
   list(APPEND objects $<TARGET_OBJECTS:kernels_${isa}>)
 endforeach()
+if(TARGET kernels_avx512) # linters see nearly all of it as vnni
+  set_target_properties(kernels_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
 
 add_library(isobit STATIC ${objects})
 target_include_directories(isobit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

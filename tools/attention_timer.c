@@ -81,7 +81,7 @@ static iso_status time_programs(const call_list *list, int each, double limit, d
     iso_backend *backend = list->backend;
     iso_program *programs[MOST_CALLS] = {0};
     double seconds[MOST_CALLS][MOST_TURNS], spent = 0;
-    const int count = list->count / each;
+    const int count = each ? list->count / each : 0;
     iso_status status = ISO_OK;
     int turns = 0;
     for (int n = 0; n < count && !status; n++)

@@ -155,7 +155,7 @@ iso_status iso_engine_submit(iso_engine *engine, const iso_request *request)
 void iso_engine_cancel(iso_engine *engine, uint64_t tag)
 {
     iso_queue *queues[] = {&engine->running, &engine->waiting};
-    for (size_t i = 0; i < ISO_COUNT(queues); i++)
+    for (size_t i = 0; i < 2; i++)
         for (iso_sequence *s = TAILQ_FIRST(queues[i]), *next; s; s = next) {
             next = TAILQ_NEXT(s, in_queue);
             if (s->request.tag == tag)

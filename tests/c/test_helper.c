@@ -196,7 +196,7 @@ static void every_share_gives_the_same_bits(void **state)
 
 static iso_helper_report with_mock(fault_kind kind, int from, double share, size_t memory)
 {
-    fault.kind = kind, fault.from = from, fault.products = fault.weights = 0;
+    fault.kind = kind, fault.from = from, fault.products = 0, fault.weights = 0;
     sem_init(&fault.released, 0, 0), sem_init(&fault.closed, 0, 0);
     setenv("XDG_CACHE_HOME", scratch_folder(), 1);
     iso_runtime *runtime;

@@ -117,7 +117,7 @@ static void close_device(iso_helper_device *device)
 {
     opencl *self = (opencl *)device;
     free_buffers(self);
-    for (size_t i = 0; i < ISO_COUNT(self->kernels); i++)
+    for (int i = 0; i < 2; i++)
         if (self->kernels[i])
             self->clReleaseKernel(self->kernels[i]);
     if (self->queue)
