@@ -54,6 +54,12 @@ C_TESTS = [
     ("ranks on the GPU and the CPU equal one process", "test_ranks /x16/", {}),
     ("inexact tensor cores are not used", "test_exactness", {}),
 ]
+# Their kernels are those above, and their thousands of passes would take the sanitizer too long.
+LONG_C_TESTS = [
+    ("a request's company changes no bit", "test_engine"),
+    ("weights and shared prompts in training equal the CPU's", "test_weigh"),
+    ("as a helper, the GPU changes no bit", "test_helper every*"),
+]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1"]
 # Several checks and compilers share the cores.
 THREADS = max(1, len(os.sched_getaffinity(0)) // 4)
@@ -150,6 +156,8 @@ def checks(small: Path, large: Path, options: argparse.Namespace) -> Iterator[tu
     for name, command, environment in C_TESTS if options.device == "cuda" else []:
         yield name, partial(c_test, command, environment, [], options)
         yield f"under compute-sanitizer, {name}", partial(c_test, command, environment, SANITIZER, options)
+    for name, command in LONG_C_TESTS if options.device == "cuda" else []:
+        yield name, partial(c_test, command, {}, [], options)
     yield "the demo gives the README's digest", partial(demo, options)
     yield "every arithmetic gives its golden digests", partial(golden, options)
     three_steps = partial(weights, small, options, steps=3, batch_size=4, seq_len=options.seq_len)
