@@ -7,10 +7,10 @@ import time
 import pytest
 from runs import outcome
 
+pytestmark = pytest.mark.slow
 KILLS = 200
 
 
-@pytest.mark.slow
 def test_runs_killed_at_random_moments_end_on_the_same_bytes(isobit, train):
     """A checkpoint follows every step, so about half of the kills come while one is written."""
     recipe = {"steps": 12, "save_every": 1, "eval_split": 2, "eval_every": 5, "threads": 1, "resume": True}
