@@ -131,7 +131,7 @@ typedef struct {
 } outcome;
 
 /* Widths that end inside a tile, biases, and an adapter that a step has moved from zero. */
-static outcome score_on(iso_runtime *runtime, iso_math math, int rank)
+static outcome score_on(iso_runtime *runtime, iso_math math, int rank, int length)
 {
     scratch_json("config.json",
                  "{'model_type': 'qwen2', 'vocab_size': %d, 'hidden_size': 200, 'intermediate_size': 300,"
@@ -154,8 +154,8 @@ static outcome score_on(iso_runtime *runtime, iso_math math, int rank)
             iso_trainer_step(trainer, &(iso_document){.ids = ids, .length = TOKENS}, 1, 1, 0.01, &result));
         iso_trainer_close(trainer);
     }
-    outcome o;
-    expect_ok(iso_score(engine, &(iso_scored){ids, TOKENS, o.logprobs}, 1));
+    outcome o = {0};
+    expect_ok(iso_score(engine, &(iso_scored){ids, length, o.logprobs}, 1));
     o.report = iso_runtime_helper(runtime);
     iso_engine_close(engine);
     iso_model_close(model);
@@ -164,11 +164,11 @@ static outcome score_on(iso_runtime *runtime, iso_math math, int rank)
     return o;
 }
 
-static iso_helper_report expect_same_bits(iso_runtime *helped, iso_math math, int rank)
+static iso_helper_report expect_same_bits(iso_runtime *helped, iso_math math, int rank, int length)
 {
     iso_runtime *alone;
     expect_ok(iso_runtime_open(&(iso_runtime_options){ISO_DEVICE_CPU}, &alone));
-    const outcome expected = score_on(alone, math, rank), got = score_on(helped, math, rank);
+    const outcome expected = score_on(alone, math, rank, length), got = score_on(helped, math, rank, length);
     assert_memory_equal(got.logprobs, expected.logprobs, sizeof got.logprobs);
     return got.report;
 }
@@ -176,19 +176,20 @@ static iso_helper_report expect_same_bits(iso_runtime *helped, iso_math math, in
 static void every_share_gives_the_same_bits(void **state)
 {
     (void)state;
+    const int lengths[] = {99, 65, 129, TOKENS, 130}; /* the CPU shares out one band of rows in its own way */
     const double shares[] = {0.2, 0.5, 0.7, 1};
     iso_runtime_options options = {.helper =
                                        getenv("ISOBIT_TEST_BACKEND") ? ISO_HELPER_CUDA : ISO_HELPER_OPENCL};
     for (size_t i = 0; i < 2 * ISO_COUNT(shares); i++) {
         iso_runtime *runtime;
-        options.helper_share = shares[i / 2];
+        options.helper_share = shares[i / 2], options.threads = 2 + (int)i % 3;
         const iso_status status = iso_runtime_open(&options, &runtime);
         if (status == ISO_DEVICE && options.helper == ISO_HELPER_OPENCL &&
             !strstr(iso_error_message(), "compile"))
             skip();
         expect_ok(status);
         const iso_helper_report report =
-            expect_same_bits(runtime, i % 2 ? ISO_MATH_X8 : ISO_MATH_X16, i % 3 ? 0 : 4);
+            expect_same_bits(runtime, i % 2 ? ISO_MATH_X8 : ISO_MATH_X16, i % 3 ? 0 : 4, lengths[i % 5]);
         assert_null(report.trouble);
         assert_true(report.products > 0 && !report.redone);
     }
@@ -206,7 +207,7 @@ static iso_helper_report with_mock(fault_kind kind, int from, double share, size
     if (status == ISO_UNSUPPORTED)
         skip();
     expect_ok(status);
-    const iso_helper_report report = expect_same_bits(runtime, ISO_MATH_X16, 0);
+    const iso_helper_report report = expect_same_bits(runtime, ISO_MATH_X16, 0, TOKENS);
     sem_post(&fault.released);
     sem_wait(&fault.closed);
     assert_true(kind == HANGS || !fault.weights);

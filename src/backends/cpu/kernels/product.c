@@ -84,19 +84,11 @@ static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_
         iso_finish(call, at, tiles[0]);
 }
 
-static void shared_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
-{
-    if ((at.col % cpu->share->period >= cpu->share->split) == cpu->share->helpers_turn)
-        (call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area)(call, cpu, at, tiles);
-}
-
 void iso_product(const iso_call *call, const iso_cpu *cpu)
 {
     const int cols = call->kind == ISO_OP_DX_SWIGLU_GRAD ? call->in[1].cols : iso_result(call)->cols;
     iso_for_areas(call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
-                  cpu->share                            ? shared_area
-                  : call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area
-                                                        : product_area);
+                  call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
 }
 
 /* tiles[0] holds the chains of the present group, and tiles[1] the total. */

@@ -103,6 +103,9 @@ static void run_area(const void *context, int task, const iso_worker *worker)
     const iso_call *call = t->call;
     const int count = area_count(t);
     const area at = area_of(t, task), next = area_of(t, task + 1);
+    const iso_share *share = t->cpu->share;
+    if (share && (at.col % share->period >= share->split) != share->helpers_turn)
+        return; /* the other turn's results must stay untouched */
     const bool looks_ahead = t->rows >= ISO_LANES && !iso_pool_starts_at(t->cpu->pool, count, task + 1);
     iso_wanted.count = 0;
     for (int i = ISO_OUTPUTS; i-- > 0;)
