@@ -128,7 +128,8 @@ typedef struct {
     uint32_t of[ISO_COUNT(passes)];
 } pass_hashes;
 
-/* The likeliest token after each row, and its log-probability, for streams that lie on shuffled pages. */
+/* The likeliest, a drawn or a given token after each row, and its log-probability, for streams that lie on
+ * shuffled pages. */
 static pass_hashes decode_streams(const shape *s, iso_device device)
 {
     const int first_pages = ISO_CEIL_DIV(s->longest_prompt, ISO_RUN) + STREAM_PAGES,
@@ -144,10 +145,11 @@ static pass_hashes decode_streams(const shape *s, iso_device device)
         const int other = (int)(iso_hash(i) % (i + 1));
         table[i] = table[other], table[other] = i;
     }
-    const iso_request greedy = {0};
+    const iso_request kinds[] = {{0}, {.distribution = {1.5f}}, {.prompt_length = context}};
     iso_piece pieces[STREAMS];
     for (int i = 0; i < STREAMS; i++)
-        pieces[i] = (iso_piece){&greedy, ids + i, table + (i ? first_pages + (i - 1) * STREAM_PAGES : 0)};
+        pieces[i] = (iso_piece){&kinds[i % ISO_COUNT(kinds)], ids + i,
+                                table + (i ? first_pages + (i - 1) * STREAM_PAGES : 0)};
     for (; pieces->position < s->longest_prompt; pieces->position += pieces->count) {
         pieces->count = ISO_MIN(PROMPT_ROWS, s->longest_prompt - pieces->position);
         expect_ok(iso_runner_run(&runner, pieces, 1, false));
@@ -159,9 +161,10 @@ static pass_hashes decode_streams(const shape *s, iso_device device)
         expect_ok(iso_runner_run(&runner, pieces, passes[n].streams, false));
         for (int i = 0; i < passes[n].streams * passes[n].tokens; i++) {
             iso_event event;
-            iso_runner_answer(&runner, i, &greedy, &event);
+            iso_runner_answer(&runner, i, pieces[i / passes[n].tokens].request, &event);
             assert_true(isfinite(event.logprob));
             r.of[n] = iso_hash(iso_hash(r.of[n] + event.id) + iso_bits(event.logprob));
+            r.of[n] = iso_hash(r.of[n] + iso_bits(event.shaped_logprob));
             pieces[i / passes[n].tokens].position++;
         }
     }

@@ -207,7 +207,7 @@ __device__ void store_integers(const iso_view &pack, int row, int block, Integer
 
 /* Stores the scale of a block of a row, unless the block is negative, and returns its inverse. In x8 it first
  * rotates the span. */
-__device__ inline float store_row_scale(const iso_view &pack, int row, int block, span<> &s)
+template <int RUN> __device__ float store_row_scale(const iso_view &pack, int row, int block, span<RUN> &s)
 {
     float scale;
     if (pack.x8) {

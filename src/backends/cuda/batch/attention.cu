@@ -25,7 +25,24 @@ struct attention_job {
     float score_scale;
     iso_view queries, runs, cache, out, log_sums, pack;
     const int32_t *pages;
+    int early_pages;
 };
+
+/* As start_copy, of bytes that are read once; or of zeros. */
+__device__ void start_copy_if(bool exists, uint4 *to, const uint4 *from)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], "
+                 "16, p, %3;}" ::"r"(shared_address(to)),
+                 "l"(from), "r"((int)exists), "l"(cache_policy(true))
+                 : "memory");
+#else
+    if (exists)
+        start_copy(to, from);
+    else
+        *to = {};
+#endif
+}
 
 /* A warp's memory holds in turn a page's keys, its values and its result. Piece p (of 16 bytes) of a token
  * lies at place p ^ (token % 8), and other rows are padded, to spread them over the banks. */
@@ -101,12 +118,12 @@ template <int SIZE> struct page_reader {
 
     __device__ void prefetch() const
     {
-        if (start >= 0 && lane < 2)
+        if (start >= 0 && lane < 2 && (lane || page - t.first_page >= job.early_pages))
             prefetch_bytes(cache_row(job.cache, t.kv_head + lane * job.heads.kv_heads, start),
                            t.present(page) * SIZE * sizeof(__half));
     }
 
-    __device__ uint4 *piece(int token, int number) const
+    __device__ uint4 *piece(unsigned token, int number) const
     {
         return &own.tokens[token][number ^ token % 8];
     }
@@ -118,13 +135,14 @@ template <int SIZE> struct page_reader {
         const uint4 *from = (const uint4 *)cache_row(job.cache, head, start) + lane;
         const int present = t.present(page);
         __syncwarp();
+        /* Eight tokens on, a piece has the same place, which spares the registers of its address. */
 #pragma unroll
-        for (int i = 0; i < ISO_RUN * PIECES; i += WARP) {
-            const int token = i / PIECES + lane / PIECES;
-            if (token < present)
-                start_copy(piece(token, lane % PIECES), from + i);
-            else
-                *piece(token, lane % PIECES) = {};
+        for (int i = 0; i < 8 * PIECES; i += WARP) {
+            const int token = (i + lane) / PIECES;
+            uint4 *to = piece(token, lane % PIECES);
+#pragma unroll
+            for (int n = 0; n < ISO_RUN; n += 8)
+                start_copy_if(n < present - token, to + n * PIECES, from + i + n * PIECES);
         }
         end_copy_group();
     }
@@ -297,8 +315,10 @@ __device__ void pack_result(const attention_job &job, const task &t, const works
     }
 }
 
+/* Small heads leave registers to the kernel before, so that their blocks start beside its. */
 template <int SIZE>
-__global__ void __launch_bounds__(MOST_WARPS *WARP) attend(const __grid_constant__ attention_job job)
+__global__ void __launch_bounds__((MOST_WARPS + (SIZE == 64 ? USUAL_WARPS : 0)) * WARP)
+    attend(const __grid_constant__ attention_job job)
 {
     extern __shared__ __align__(128) char shared[];
     auto &w = *(workspace<SIZE> *)shared;
@@ -366,7 +386,8 @@ void launch_attention(sequence &s, const iso_call &call)
                                call.out[0],
                                call.out[1],
                                call.out[ISO_ROWS],
-                               (const int32_t *)call.in[2].data};
+                               (const int32_t *)call.in[2].data,
+                               early_pages(call.attrs.heads, call.in[0].rows)};
     job.heads.head_size == 64 ? launch<64>(s, job) : launch<128>(s, job);
 }
 

@@ -11,6 +11,11 @@ namespace
 
 constexpr int MOST_ROWS = 256;
 
+bool is_few(int rows)
+{
+    return rows >= 2 && rows <= MOST_ROWS;
+}
+
 bool is_product(const iso_call &call)
 {
     return call.kind == ISO_OP_PRODUCT || call.kind == ISO_OP_PRODUCT_SWIGLU ||
@@ -27,7 +32,7 @@ bool fits_heads(const iso_call &call)
 bool belongs(const iso_call &call)
 {
     const int rows = (call.kind == ISO_OP_CACHE_STORE ? &call.in[0] : iso_result(&call))->rows;
-    if (rows < 2 || rows > MOST_ROWS || call.out[ISO_COLUMNS].type || call.attrs.dither)
+    if (!is_few(rows) || call.out[ISO_COLUMNS].type || call.attrs.dither)
         return false;
     if (is_product(call))
         return call.in[1].type == ISO_WEIGHT_ROWS && !call.out[1].type && !iso_has_twin(&call);
@@ -92,6 +97,8 @@ class lowering
             add_heads(nullptr, call);
         else if (call.kind == ISO_OP_ATTENTION)
             launch_attention(s, call);
+        else if (call.kind == ISO_OP_SAMPLE)
+            launch_choice(s, call, *next++);
         else if (fits_rows(call))
             launch_rows(s, call);
         else if (const kernel *entry = find_kernel(s.on.gpu, call))
@@ -102,6 +109,13 @@ class lowering
 
     void add_product(const iso_call &call)
     {
+        if (product_packs(s.on.gpu, call))
+            return launch_product(s, call);
+        if (comes(0, ISO_OP_SAMPLE, call.out[0]) && product_surveys(s.on.gpu, call)) {
+            launch_choice(s, next[0], next[1], &call);
+            next += 2;
+            return;
+        }
         iso_call bare = call;
         if (call.kind == ISO_OP_PRODUCT_HEADS || !call.out[0].type)
             bare.out[0] = floats_like(*iso_result(&call));
@@ -148,10 +162,13 @@ int merge(launcher &on, const iso_call *calls, int count)
 {
     if (on.gpu.products == path::fma || getenv("ISOBIT_CUDA_PAIRS"))
         return 0;
-    const int taken = std::find_if_not(calls, calls + count, belongs) - calls;
+    int taken = std::find_if_not(calls, calls + count, belongs) - calls;
     /* Nothing runs beside a sequence, which a stray sum amid a backward pass is not worth. */
     if (taken < count && std::none_of(calls, calls + taken, is_product))
         return 0;
+    /* A sample is an integer, so it ends the sequence. */
+    if (count - taken >= 2 && fits_choice(calls[taken], calls[taken + 1]) && is_few(calls[taken].in[0].rows))
+        taken += 2;
     lowering(on, calls, taken).launch();
     return taken;
 }

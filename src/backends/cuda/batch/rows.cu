@@ -79,7 +79,21 @@ struct heads_job {
     const int32_t *positions, *pages;
     const float *turns, *norm_weight;
     float epsilon;
+    int early_pages;
 };
+
+/* Memory is idle while the product before these heads runs, so the blocks of a run's first row ask for the
+ * keys that its attention starts with. */
+__device__ void prefetch_keys(const heads_job &job, const iso_run &run)
+{
+    const int heads = job.heads.kv_heads, first = iso_first_key(&job.heads, run.position) / ISO_RUN;
+    const int pages = min(job.early_pages, ISO_CEIL_DIV(run.position, ISO_RUN) - first);
+    for (int n = blockIdx.y * CREW_WARPS + warp(); n < pages * heads; n += gridDim.y * CREW_WARPS) {
+        const int page = first + n / heads, tokens = min(ISO_RUN, run.position - page * ISO_RUN);
+        prefetch_bytes(cache_row(job.cache, n % heads, job.pages[run.pages + page] * ISO_RUN),
+                       tokens * job.heads.head_size * sizeof(__half));
+    }
+}
 
 template <int SIZE> __global__ void __launch_bounds__(CREW) pack_heads(const __grid_constant__ heads_job job)
 {
@@ -91,10 +105,14 @@ template <int SIZE> __global__ void __launch_bounds__(CREW) pack_heads(const __g
     const float *turns = job.turns + (size_t)job.positions[row] * SIZE;
     prefetch(turns + thread() % SIZE);
     int cache_at = -1;
-    if (job.cache.type)
-        if (const iso_run run = find_run(job.runs, row); run.length && head >= h.heads)
+    if (job.cache.type) {
+        const iso_run run = find_run(job.runs, row);
+        if (run.length && head >= h.heads)
             cache_at = job.pages[run.pages + run.position / ISO_RUN] * ISO_RUN + run.position % ISO_RUN +
                        row - run.row;
+        if (run.length && row == run.row && lane() == 0)
+            prefetch_keys(job, run);
+    }
     await_earlier();
     chain<SIZE / CHAINS> x, turn;
     x.load(iso_row(&job.qkv, row) + head * SIZE);
@@ -141,6 +159,7 @@ void launch_heads(sequence &s, const iso_call *norm, const iso_call &rope, const
     const iso_heads &h = rope.attrs.heads;
     heads_job job = {h, norm ? norm->in[0] : rope.in[0], rope.out[0]};
     job.positions = (const int32_t *)rope.in[1].data, job.turns = (const float *)rope.in[2].data;
+    job.early_pages = early_pages(h, job.pack.rows);
     if (norm)
         job.norm_weight = (const float *)norm->in[1].data, job.epsilon = norm->attrs.scalar;
     if (store)

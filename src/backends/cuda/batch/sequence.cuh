@@ -2,6 +2,7 @@
  * before it ends, and meanwhile fetches what no kernel of the sequence writes: weights and integer inputs. */
 #pragma once
 
+#include "backends/cuda/decode/logits.cuh"
 #include "backends/cuda/kernel.cuh"
 
 namespace iso::batch
@@ -12,7 +13,8 @@ struct sequence {
     bool started = false;
 
     template <typename Job>
-    void launch(void (*function)(Job), dim3 grid, int threads, size_t shared_bytes, const Job &job)
+    void launch(void (*function)(Job), dim3 grid, int threads, size_t shared_bytes, const Job &job,
+                unsigned cluster = 1)
     {
         /* Kernels share a processor only if they split its memory in the same way. */
         on.check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -23,6 +25,10 @@ struct sequence {
         if (started && compiled.ptxVersion >= 90) {
             attributes.push_back({cudaLaunchAttributeProgrammaticStreamSerialization});
             attributes.back().val.programmaticStreamSerializationAllowed = true;
+        }
+        if (cluster > 1) {
+            attributes.push_back({cudaLaunchAttributeClusterDimension});
+            attributes.back().val.clusterDim = {cluster, 1, 1};
         }
         on.launch_with(attributes, function, grid, threads, shared_bytes, job);
         started = true;
@@ -50,12 +56,32 @@ __device__ inline void leave()
         await_earlier();
 }
 
+/* For the L2 cache. What is read once should push nothing else out of it. */
+__device__ inline uint64_t cache_policy(bool read_once)
+{
+    uint64_t policy = 0;
+#if __CUDA_ARCH__ >= 900
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+#endif
+    return policy;
+}
+
 /* Into the L2 cache. The address and the length are multiples of 16. */
 __device__ inline void prefetch_bytes(const void *from, unsigned bytes)
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
+}
+
+/* Of each run: the pages whose keys the kernel of the heads asks for, and attention therefore does not. */
+ISO_INLINE int early_pages(const iso_heads &h, int rows)
+{
+    constexpr int BYTES = 16 << 20, MOST = 16;
+    return ISO_MIN(MOST, BYTES / ISO_RUN / (int)sizeof(__half) / h.head_size / h.kv_heads / rows);
 }
 
 /* The run that holds a live row. A whole block calls it, once. */
@@ -80,9 +106,24 @@ void launch_heads(sequence &s, const iso_call *norm, const iso_call &rope, const
 void launch_attention(sequence &s, const iso_call &call);
 bool attention_packs(const iso_heads &heads);
 
-/* A product, with SwiGLU or not, to out[0]. */
-void launch_product(sequence &s, const iso_call &call);
-/* Whether that beats the kernels for many rows. */
+/* For a head's product to fill, if `product_surveys`. */
+struct logit_survey {
+    decode::block_summary *summaries; /* [row][block] */
+    /* If nothing else reads the logits. A row that takes the likeliest then stores few others. */
+    const iso_sampling *sampling;
+};
+
+/* A product, with SwiGLU or not, to out[0]; or if `product_packs`, to out[ISO_ROWS]. */
+void launch_product(sequence &s, const iso_call &call, logit_survey survey = {});
+bool product_packs(const device &gpu, const iso_call &call);
+bool product_surveys(const device &gpu, const iso_call &call);
+/* Whether it beats the kernels for many rows. */
 bool prefers_product(const device &gpu, const iso_call &call);
+
+/* A sample and its log-probability, after the product `head`, which may be NULL. Nothing may follow them in
+ * the sequence. */
+void launch_choice(sequence &s, const iso_call &sample, const iso_call &log_prob,
+                   const iso_call *head = nullptr);
+bool fits_choice(const iso_call &sample, const iso_call &log_prob);
 
 } // namespace iso::batch
