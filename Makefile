@@ -35,6 +35,7 @@ lint: configure venv
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
 	$(PYTHON) scripts/api.py | diff -u docs/api.md -
+	$(PYTHON) bench/chart.py | diff -q docs/benchmarks.svg -
 	shellcheck .ci/run $(shell find scripts examples tests -name '*.sh')
 	find $(C_FOLDERS) -name '*.c' | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 
@@ -43,6 +44,7 @@ format: configure venv
 	@clang-format -i $(C_FILES)
 	$(PYTHON) -m ruff format .
 	$(PYTHON) scripts/api.py >docs/api.md
+	$(PYTHON) bench/chart.py >docs/benchmarks.svg
 
 sanitize: venv
 	@scripts/packages.sh build test
