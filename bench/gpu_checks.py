@@ -60,7 +60,8 @@ LONG_C_TESTS = [
     ("weights and shared prompts in training equal the CPU's", "test_weigh"),
     ("as a helper, the GPU changes no bit", "test_helper every*"),
 ]
-SANITIZER = ["compute-sanitizer", "--error-exitcode=1"]
+# NCCL probes for kernels with calls that fail, and isobit checks the results of its own calls.
+SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
 # Several checks and compilers share the cores.
 THREADS = max(1, len(os.sched_getaffinity(0)) // 4)
 
