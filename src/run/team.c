@@ -139,7 +139,8 @@ static iso_status lead(iso_job *job, order o, belongings own)
     iso_ranks *ranks = job->runtime->ranks;
     if (!ranks)
         return work(job, o, own);
-    const iso_status status = iso_ranks_tell(ranks, &o, sizeof o);
+    order sent = o;
+    const iso_status status = iso_ranks_tell(ranks, &sent, sizeof sent);
     if (status)
         iso_ranks_abandon(ranks);
     return status ? status : carry_out(job, o, own);

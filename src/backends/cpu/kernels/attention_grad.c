@@ -201,15 +201,16 @@ static void mix_by_key(const workspace *w, const float *weights, int keys, int q
                        const float *mix_scales, float *sums)
 {
     const head_shape shape = w->shape;
+    const bool exact = shape.exact;
     float scales[ISO_RUN];
-    if (shape.exact)
+    if (exact)
         pack_along(weights, keys, w->packed, scales);
-    const broadcast rows = {shape.exact ? (const void *)w->packed : weights, token_words(shape, ISO_RUN), 1};
+    const broadcast rows = {exact ? (const void *)w->packed : weights, token_words(shape, ISO_RUN), 1};
     iso_multiply_words(kind_of(shape), rows, keys, mix, shape.channels, shape.size,
                        token_words(shape, queries), w->part, shape.channels);
     const float *part = w->part;
     for (int j = 0; j < keys; j++, sums += 2 * shape.channels, part += shape.channels) {
-        const vec scale = v_set(shape.exact ? scales[j] : 1);
+        const vec scale = v_set(exact ? scales[j] : 1);
         for (int d = 0; d < shape.size; d += ISO_LANES)
             v_store(sums + d,
                     v_fma(v_load(part + d), mix_scales ? v_mul(scale, v_load(mix_scales + d)) : scale,
