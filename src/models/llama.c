@@ -25,7 +25,7 @@ static iso_tensor *weight_of(iso_llama *llama, const iso_parameter *p)
     if (!*t)
         *t = iso_external(&llama->plan.graph, p->slices[0].name, ISO_WEIGHT_ROWS, p->rows, p->cols,
                           &p->pack.data);
-    (*t)->x8 = llama->plan.graph.math == ISO_MATH_X8;
+    (*t)->x8 = iso_pack_view(llama->model, p).x8;
     return *t;
 }
 

@@ -71,14 +71,20 @@ iso_type iso_values_type(const iso_model *model, const iso_parameter *p)
 
 static size_t bytes_as(const iso_model *model, const iso_parameter *p, iso_type type)
 {
-    const bool x8 = type == ISO_WEIGHT_ROWS && model->options.math == ISO_MATH_X8;
-    return model->runtime->backend->view_bytes(
-        &(iso_view){.type = type, .rows = p->rows, .cols = p->cols, .x8 = x8});
+    return model->runtime->backend->view_bytes(&(iso_view){.type = type, .rows = p->rows, .cols = p->cols});
+}
+
+iso_view iso_pack_view(const iso_model *model, const iso_parameter *p)
+{
+    return (iso_view){p->pack.data, NULL,    ISO_WEIGHT_ROWS,
+                      p->rows,      p->cols, .x8 = model->options.math == ISO_MATH_X8};
 }
 
 size_t iso_pack_bytes(const iso_model *model, const iso_parameter *p)
 {
-    return bytes_as(model, p, ISO_WEIGHT_ROWS);
+    iso_view shape = iso_pack_view(model, p);
+    shape.data = NULL;
+    return model->runtime->backend->view_bytes(&shape);
 }
 
 size_t iso_model_missing_bytes(const iso_model *model)

@@ -110,6 +110,7 @@ iso_type iso_values_type(const iso_model *model, const iso_parameter *p);
 bool iso_has_pack(const iso_model *model, const iso_parameter *p);
 bool iso_holds_pack(const iso_model *model, const iso_parameter *p);
 
+iso_view iso_pack_view(const iso_model *model, const iso_parameter *p);
 size_t iso_pack_bytes(const iso_model *model, const iso_parameter *p);
 /* Fills the parameter's pack from values of that type on the device. */
 iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source);

@@ -8,9 +8,7 @@ static int list_offer(const iso_model *model, const iso_parameter *p, int parts,
 {
     if (!iso_holds_pack(model, p))
         return 0;
-    *offer = (iso_offer){
-        {p->pack.data, NULL, ISO_WEIGHT_ROWS, p->rows, p->cols, .x8 = model->options.math == ISO_MATH_X8},
-        parts};
+    *offer = (iso_offer){iso_pack_view(model, p), parts};
     return 1;
 }
 

@@ -68,7 +68,7 @@ void iso_helper_close(iso_helper *helper)
     if (!helper)
         return;
     while (helper->held.count)
-        iso_helper_withdraw(helper, helper->held.items->weight);
+        iso_helper_withdraw(helper, helper->held.items->share.weight);
     if (helper->link)
         iso_link_close(helper->link, helper->settings.patience);
     free(helper->held.items);
@@ -79,7 +79,7 @@ void iso_helper_close(iso_helper *helper)
 static iso_held *find_held(const iso_helper *h, const void *weight)
 {
     for (size_t i = 0; i < h->held.count; i++)
-        if (h->held.items[i].weight == weight)
+        if (h->held.items[i].share.weight == weight)
             return &h->held.items[i];
     return NULL;
 }

@@ -60,7 +60,7 @@ static void tile_weight(const void *context, int task, const iso_worker *worker)
 
 bool iso_hold_share(iso_helper *h, const iso_offer *offer, double fraction, iso_held *held)
 {
-    *held = (iso_held){offer->weight.data, share_of(offer, fraction), NULL, iso_share_bytes(offer, fraction)};
+    *held = (iso_held){share_of(offer, fraction), NULL, iso_share_bytes(offer, fraction)};
     if (!held->bytes || !iso_helper_reserve(h, held->bytes, 0))
         return false;
     const tiling t = {h, &offer->weight, &held->share, shape_of(&offer->weight, &held->share, 0)};

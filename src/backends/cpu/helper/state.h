@@ -7,7 +7,6 @@
 
 /* The device's copy of the rows of a weight that `share` gives it. */
 typedef struct {
-    const void *weight;
     iso_share share;
     void *copy;
     size_t bytes;
