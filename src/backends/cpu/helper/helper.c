@@ -84,18 +84,30 @@ static iso_held *find_held(const iso_helper *h, const void *weight)
     return NULL;
 }
 
+static double fraction_of(iso_helper *h, const iso_offer *offers, const double *earlier, int index)
+{
+    const iso_offer *offer = &offers[index];
+    if (h->settings.share)
+        return h->settings.share;
+    for (int i = 0; i < index; i++)
+        if (offers[i].weight.rows == offer->weight.rows && offers[i].weight.cols == offer->weight.cols &&
+            offers[i].parts == offer->parts)
+            return earlier[i];
+    return iso_calibrate(h, offer);
+}
+
 void iso_helper_offer(iso_helper *helper, const iso_offer *offers, int count)
 {
     iso_helper *h = helper;
-    double *fractions = calloc(count + 1, sizeof *fractions), wanted = 0;
-    if (!fractions || iso_reserve(&h->held, (size_t)count))
-        count = 0;
-    for (int i = 0; i < count && !h->report.trouble; i++) {
-        fractions[i] = h->settings.share ? h->settings.share : iso_calibrate(h, &offers[i]);
-        wanted += (double)iso_share_bytes(&offers[i], fractions[i]);
-    }
     const size_t memory =
         h->settings.memory ? ISO_MIN(h->settings.memory, h->device.memory) : h->device.memory;
+    double *fractions = calloc(count + 1, sizeof *fractions), wanted = 0;
+    if (!fractions || h->report.bytes == memory || iso_reserve(&h->held, (size_t)count))
+        count = 0;
+    for (int i = 0; i < count && !h->report.trouble; i++) {
+        fractions[i] = fraction_of(h, offers, fractions, i);
+        wanted += (double)iso_share_bytes(&offers[i], fractions[i]);
+    }
     /* A smaller share of every weight beats the whole of a few, since the two then work at once. */
     for (int i = 0; i < count && wanted > 0; i++) {
         const size_t left = memory - h->report.bytes;

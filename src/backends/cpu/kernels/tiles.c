@@ -8,6 +8,7 @@ typedef struct {
     const iso_cpu *cpu;
     tile_kernel *run;
     int rows, cols, height, width;
+    int own_cols;          /* all, or those of this turn of a shared product */
     int first_tiled_input; /* products and look-ups reach their first two in other ways */
     bool crosses;          /* there is one tile of rows, so every thread of a product reads all of a pack */
 } tiling;
@@ -18,15 +19,32 @@ fetch_list *iso_wanted_list(void)
     return &list;
 }
 
+static int own_cols(const iso_share *share, int cols)
+{
+    if (!share)
+        return cols;
+    const int hosts = cols / share->period * share->split + ISO_MIN(cols % share->period, share->split);
+    return share->helpers_turn ? cols - hosts : hosts;
+}
+
+/* From a place among the own columns to the matrix's column. */
+static int column_of(const iso_share *share, int own)
+{
+    if (!share)
+        return own;
+    return share->helpers_turn ? iso_shared_row(share, own)
+                               : own / share->split * share->period + own % share->split;
+}
+
 static int area_count(const tiling *t)
 {
-    return ISO_CEIL_DIV(t->rows, t->height) * ISO_CEIL_DIV(t->cols, t->width);
+    return ISO_CEIL_DIV(t->rows, t->height) * ISO_CEIL_DIV(t->own_cols, t->width);
 }
 
 static area area_of(const tiling *t, int task)
 {
-    const int across = ISO_CEIL_DIV(t->cols, t->width), row = task / across * t->height,
-              col = task % across * t->width;
+    const int across = ISO_CEIL_DIV(t->own_cols, t->width), row = task / across * t->height,
+              col = column_of(t->cpu->share, task % across * t->width);
     return (area){row, col, ISO_MIN(t->height, t->rows - row), ISO_MIN(t->width, t->cols - col)};
 }
 
@@ -103,9 +121,6 @@ static void run_area(const void *context, int task, const iso_worker *worker)
     const iso_call *call = t->call;
     const int count = area_count(t);
     const area at = area_of(t, task), next = area_of(t, task + 1);
-    const iso_share *share = t->cpu->share;
-    if (share && (at.col % share->period >= share->split) != share->helpers_turn)
-        return; /* the other turn's results must stay untouched */
     const bool looks_ahead = t->rows >= ISO_LANES && !iso_pool_starts_at(t->cpu->pool, count, task + 1);
     iso_wanted.count = 0;
     for (int i = ISO_OUTPUTS; i-- > 0;)
@@ -124,14 +139,14 @@ static void run_area(const void *context, int task, const iso_worker *worker)
 static bool is_uneven(const tiling *t, int threads)
 {
     return threads > 1 && t->rows <= t->height && area_count(t) < 8 * threads &&
-           t->cols % (t->width * threads);
+           t->own_cols % (t->width * threads);
 }
 
 void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
                    tile_kernel *run)
 {
-    tiling t = {call, cpu,       run,       rows,
-                cols, ISO_BLOCK, ISO_BLOCK, cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0};
+    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK, own_cols(cpu->share, cols)};
+    t.first_tiled_input = cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0;
     const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
                             call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
     const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
@@ -148,7 +163,7 @@ void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols,
         t.height /= 2;
     /* With rows enough to reuse what it reads, a product takes far less time for each value touched. */
     const bool streams = rows < ISO_LANES && call->kind != ISO_OP_PRODUCT_DW;
-    const size_t work = cost * rows * cols / (streams ? 1 : cost > 2 ? 32 : 3);
+    const size_t work = cost * rows * t.own_cols / (streams ? 1 : cost > 2 ? 32 : 3);
     t.crosses = threads > 1 && rows >= ISO_LANES && rows <= ISO_BLOCK;
     if (work < ISO_WORTH_SHARING)
         t.height = t.width = ISO_BLOCK;
