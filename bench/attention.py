@@ -19,7 +19,12 @@ import probe
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-SHAPES = {"2,2,256": (2, 2, 128), "12,12,768": (12, 12, 64), "32,8,2048": (32, 8, 64)}
+SHAPES = {
+    "2,2,256": (2, 2, 128),
+    "12,12,768": (12, 12, 64),
+    "32,8,2048": (32, 8, 64),
+    "14,2,1120": (14, 2, 80),
+}
 LENGTHS = [256, 1024, 4096, 16384, 32768]
 # Tokens in a batch, and the most scores in one for the data-flow form and layer by layer.
 DEFAULTS = {"cpu": (1, 2**32, 2**24), "cuda": (16384, 2**36, 2**28)}

@@ -312,6 +312,8 @@ static const test_case cases[] = {
     {"linear/deep", run_graph, linear, 20, 9, 8452, 24},
     {"attention/heads_64", run_graph, attention, 384, 345, 16, 64},
     {"attention/heads_128", run_graph, attention, 280, 270, 16, 128},
+    {"attention/heads_80", run_graph, attention, 210, 205, 16, 80},
+    {"attention/heads_100", run_graph, attention, 210, 140, 16, 100, true},
     {"attention/heads_256", run_graph, attention, 210, 140, 16, 256},
     {"attention/window", run_graph, windowed_attention, 420, 400, 16, 64},
     {"attention/unmasked_64", run_graph, unmasked_attention, 384, 345, 16, 64},

@@ -17,7 +17,7 @@ template <typename Cores> struct gradient_operands {
     ISO_DEVICE void load_channels(Loader &loader, Stage &to, int head, int run_index, int row,
                                   int count) const
     {
-        loader.panels(to.channels, packs, scratch.row_of(head, row), 0, count);
+        loader.panels(to.channels, packs, head, row, count);
         share_out<Loader::THREADS, SIZE / 4>([&](int n) {
             copy_or_clear((float4 *)to.channel_scales + n,
                           (const float4 *)scratch.scales_of<SIZE>(run_index, head) + n);
@@ -59,9 +59,8 @@ query_gradient(const __grid_constant__ iso_call call, const __grid_constant__ gr
             in.layout.load(loader, to, in.pack, a.kv_head, h.kv_heads + a.kv_head, row, count);
             in.template load_channels<SIZE>(loader, to, h.heads + a.kv_head, a.run_at(step), row, count);
         };
-        ring.open(a.all.end - a.all.begin, load, [&](auto &loader) {
-            loader.panels(queries, in.pack, a.run.row, head * SIZE, a.run.count);
-        });
+        ring.open(a.all.end - a.all.begin, load,
+                  [&](auto &loader) { loader.panels(queries, in.pack, head, a.run.row, a.run.count); });
 
         query_notes notes[2];
         pack_d_out(d_out, notes, call, scratch, a.run, head);
@@ -101,7 +100,7 @@ query_gradient(const __grid_constant__ iso_call call, const __grid_constant__ gr
                 weights.join(dq[n], part, channel_scales);
             }
         }
-        store_dq(call, a.run, head, SIZE, dq);
+        store_head(call, a.run, head, dq, call.attrs.scalar, call.attrs.scalar);
     });
 }
 
@@ -138,8 +137,8 @@ key_gradient(const __grid_constant__ iso_call call, const __grid_constant__ grad
             const unsigned each = a.all.end - a.all.begin;
             const int head = a.kv_head * members + index / each, step = a.all.begin + index % each;
             const int row = step_row(a.run, step, nullptr), count = step_count(a.run, step);
-            loader.panels(to.queries, in.pack, row, head * SIZE, count);
-            loader.panels(to.d_out, in.packs, scratch.row_of(scratch.packed_heads + head, row), 0, count);
+            loader.panels(to.queries, in.pack, head, row, count);
+            loader.panels(to.d_out, in.packs, scratch.packed_heads + head, row, count);
             in.template load_channels<SIZE>(loader, to, head, a.run_at(step), row, count);
             share_out<std::decay_t<decltype(loader)>::THREADS, ISO_RUN>([&](int token) {
                 copy_or_clear(to.notes + token, scratch.notes + scratch.row_of(head, row + token),
@@ -147,8 +146,8 @@ key_gradient(const __grid_constant__ iso_call call, const __grid_constant__ grad
             });
         };
         ring.open((a.all.end - a.all.begin) * members, load, [&](auto &loader) {
-            loader.panels(keys, in.pack, a.run.row, key_head * SIZE, a.run.count);
-            loader.panels(values, in.pack, a.run.row, value_head * SIZE, a.run.count);
+            loader.panels(keys, in.pack, key_head, a.run.row, a.run.count);
+            loader.panels(values, in.pack, value_head, a.run.row, a.run.count);
         });
         const float key_scale[2] = {scale_in_pack(pack, key_head, a.run, 0),
                                     scale_in_pack(pack, key_head, a.run, 1)};
@@ -195,7 +194,7 @@ key_gradient(const __grid_constant__ iso_call call, const __grid_constant__ grad
                     for_keys.join(dk[n], key_part, channel_scales);
                 }
             }
-            add_dk_dv(call, a.run, a.kv_head, member, SIZE, dk, dv);
+            add_dk_dv(call, a.run, a.kv_head, member, dk, dv);
         }
     });
 }

@@ -8,15 +8,16 @@
 namespace iso::attention
 {
 
-/* Its indices are a column, a place in a window of 64 rows, and the row before which that window ends. A box
- * that starts late in its window runs out of it, and so has zeros for the tokens that a short run lacks. */
-inline CUtensorMap window_map(launcher &on, const integer_rows &from)
+/* Its indices are a channel, a place in a window of 64 rows, the row before which that window ends, and a
+ * head. A box that starts late in its window runs out of it, and so has zeros for the tokens that a short run
+ * lacks. */
+inline CUtensorMap window_map(launcher &on, const integer_heads &from)
 {
-    const cuuint64_t row_bytes = from.stride * sizeof(__half);
-    const cuuint64_t size[] = {(cuuint64_t)from.stride, ISO_RUN, from.rows + 1ul},
-                     strides[] = {row_bytes, row_bytes};
-    const cuuint32_t box[] = {ISO_RUN, ISO_RUN, 1};
-    return encode_map(on, true, (void *)((uintptr_t)from.values - ISO_RUN * row_bytes), 3, size, strides, box,
+    const cuuint64_t row_bytes = from.row_stride * sizeof(__half);
+    const cuuint64_t size[] = {(cuuint64_t)from.size, ISO_RUN, from.rows + 1ul, (cuuint64_t)from.heads},
+                     strides[] = {row_bytes, row_bytes, from.head_stride * sizeof(__half)};
+    const cuuint32_t box[] = {ISO_RUN, ISO_RUN, 1, 1};
+    return encode_map(on, true, (void *)((uintptr_t)from.values - ISO_RUN * row_bytes), 4, size, strides, box,
                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
@@ -27,7 +28,7 @@ struct warp_loader {
     uint32_t bytes = 0;
 
     template <int PANELS>
-    ISO_DEVICE void panels(panel (&to)[PANELS], const CUtensorMap &from, int row, int col, int count)
+    ISO_DEVICE void panels(panel (&to)[PANELS], const CUtensorMap &from, int head, int row, int count)
     {
         bytes += sizeof to;
         if (!elected())
@@ -37,9 +38,9 @@ struct warp_loader {
         count = max(count, 1);
 #pragma unroll
         for (int n = 0; n < PANELS; n++)
-            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to + n)),
-                         "l"(&from), "r"(col + n * ISO_RUN), "r"(ISO_RUN - count), "r"(row + count),
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to + n)),
+                         "l"(&from), "r"(n * ISO_RUN), "r"(ISO_RUN - count), "r"(row + count), "r"(head),
                          "r"(landed.address())
                          : "memory");
     }

@@ -15,31 +15,30 @@ ISO_DEVICE float scale_in_pack(const iso_view &pack, int head, const iso_run &ru
     return held_row(side) < run.count ? row_scales(pack, head)[run.row + held_row(side)] : 1;
 }
 
-/* Where a head pack or a cache has its keys and values: head n, counted from the first key head, starts at
- * row n * head_rows and column first_col + n * head_cols. */
+/* Where a head pack or a cache has its keys and values. */
 struct key_layout {
-    int head_rows, first_col, head_cols;
-    const float *scales;
+    int first_head;
+    const float *scales; /* of that head */
     int head_scales;
     const int32_t *pages;
 
     static key_layout of_pack(const iso_view &pack, const iso_heads &h)
     {
-        return {0, h.heads * h.head_size, h.head_size, row_scales(pack, h.heads), padded_rows(pack), nullptr};
+        return {h.heads, row_scales(pack, h.heads), padded_rows(pack), nullptr};
     }
 
     static key_layout of_cache(const iso_view &cache, const iso_view &pages)
     {
-        return {cache.rows, 0, 0, cache_scales(cache, 0), cache.rows, (const int32_t *)pages.data};
+        return {0, cache_scales(cache, 0), cache.rows, (const int32_t *)pages.data};
     }
 
+    /* Heads are counted from the first key head. */
     template <typename Loader, typename Stage, typename Matrix>
     ISO_DEVICE void load(Loader &loader, Stage &to, const Matrix &from, int key_head, int value_head, int row,
                          int count) const
     {
-        loader.panels(to.keys, from, key_head * head_rows + row, first_col + key_head * head_cols, count);
-        loader.panels(to.values, from, value_head * head_rows + row, first_col + value_head * head_cols,
-                      count);
+        loader.panels(to.keys, from, first_head + key_head, row, count);
+        loader.panels(to.values, from, first_head + value_head, row, count);
         share_out<Loader::THREADS, ISO_RUN>([&](int token) {
             const int slot = column_floats::slot(token);
             copy_or_clear(to.scales.keys.slots + slot, scales + (key_head * head_scales + row + token),
@@ -85,9 +84,8 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
             in.layout.load(loader, to, in.keys, a.kv_head, h.kv_heads + a.kv_head,
                            step_row(a.run, step, in.layout.pages), step_count(a.run, step));
         };
-        ring.open(a.all.end - a.all.begin, load, [&](auto &loader) {
-            loader.panels(queries, in.pack, a.run.row, head * Shape::SIZE, a.run.count);
-        });
+        ring.open(a.all.end - a.all.begin, load,
+                  [&](auto &loader) { loader.panels(queries, in.pack, head, a.run.row, a.run.count); });
         const float unit = call.attrs.scalar * ISO_LOG2_E;
         online_softmax softmax{{scale_in_pack(call.in[0], head, a.run, 0) * unit,
                                 scale_in_pack(call.in[0], head, a.run, 1) * unit}};
@@ -125,14 +123,14 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
                 Cores::mix(part, weights.pairs, stage.values[n]);
                 if (n == 0) {
                     if (__any_sync(ALL_LANES, softmax.top_rises()))
-                        softmax.raise_tops(o, Shape::SIZE);
+                        softmax.raise_tops(o);
                     now[0] = softmax.join(0), now[1] = softmax.join(1);
                 }
                 Cores::finish(part);
                 weights.join(o[n], part, now[0], now[1]);
             }
         }
-        softmax.finish(call, a.run, head, Shape::SIZE, o);
+        softmax.finish(call, a.run, head, o);
     });
 }
 

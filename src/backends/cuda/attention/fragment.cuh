@@ -126,10 +126,11 @@ ISO_DEVICE float row_peak(const fragment &x, int side)
 /* Where a fragment lies in an f32 matrix: in the rows of a run, and in up to 64 of `cols` columns. */
 struct fragment_place {
     float2 *first;
-    int stride, rows, cols;
+    int stride, rows;
+    int cols; /* from the thread's first on */
 
     ISO_DEVICE fragment_place(const iso_view &matrix, const iso_run &run, int col, int cols)
-        : stride(matrix.cols), rows(run.count), cols(cols)
+        : stride(matrix.cols), rows(run.count), cols(cols - held_column(0))
     {
         first = (float2 *)(iso_row(&matrix, late(run.row) + held_row(0)) + col + held_column(0));
     }
@@ -143,7 +144,7 @@ struct fragment_place {
             if (held_row(side) < rows)
 #pragma unroll
                 for (int n = 0; n < HELD / 4; n++)
-                    if (cols >= ISO_RUN || held_column(4 * n) < cols)
+                    if (8 * n < cols)
                         visit(4 * n + 2 * side, row[4 * n]);
         }
     }

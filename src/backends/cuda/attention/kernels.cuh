@@ -1,6 +1,7 @@
 /* Launches the tensor-core kernels. `Cores` is one way to multiply, with these members:
  *   PATH, RANK    when the module uses it
- *   matrix        what loads read: `describe` makes one from integer_rows
+ *   matrix        what loads read: `describe` makes one from integer_heads
+ *   SIZE_STEP     what divides the head sizes that it can load
  *   ring          streams each step's operands through shared memory: `open` starts a task's loads, those
  *                 of each group's own panels included, and every thread acquires and releases every step
  *   SUBNORMALS    whether it multiplies subnormal fp16 exactly
@@ -17,7 +18,8 @@
 namespace iso::attention
 {
 
-/* A block's groups, the blocks that share a processor, and the stages of a ring. */
+/* The padded size of a head, a block's groups, the blocks that share a processor, and the stages of a ring.
+ */
 template <int HEAD_SIZE, int GROUP_COUNT, int BLOCK_COUNT, int STAGE_COUNT = 1> struct shape {
     static constexpr int SIZE = HEAD_SIZE, PANELS = SIZE / ISO_RUN;
     static constexpr int GROUPS = GROUP_COUNT, THREADS = GROUPS * GROUP;
@@ -63,8 +65,9 @@ template <typename Shape> int blocks_for(const device &gpu, const iso_call &call
 
 template <typename Cores, int SIZE> bool suits(const device &gpu, const iso_call &call, size_t shared_bytes)
 {
-    return gpu.products >= Cores::PATH && call.in[0].type == ISO_HEAD_PACK &&
-           call.attrs.heads.head_size == SIZE && shared_bytes <= gpu.shared_bytes && !has_tail(call);
+    const int size = call.attrs.heads.head_size;
+    return gpu.products >= Cores::PATH && call.in[0].type == ISO_HEAD_PACK && size % Cores::SIZE_STEP == 0 &&
+           ISO_ROUND_UP(size, ISO_RUN) == SIZE && shared_bytes <= gpu.shared_bytes && !has_tail(call);
 }
 
 template <typename Cores, typename Shape> struct forward_kernel {
@@ -80,11 +83,12 @@ template <typename Cores, typename Shape> struct forward_kernel {
     {
         const task_list list = carver{(char *)call.scratch}.take_list<Shape>(on.gpu, call, false);
         const iso_view &pack = call.in[0], &cache = call.in[3];
-        const auto packed = Cores::describe(on, integer_rows::of(pack));
+        const auto packed = Cores::describe(on, integer_heads::of_pack(pack));
         forward_operands<Cores> in = {packed, packed, key_layout::of_pack(pack, call.attrs.heads), list};
         if (cache.type) {
-            in.keys = Cores::describe(
-                on, {cache_row(cache, 0, 0), cache.cols / Shape::SIZE * cache.rows, Shape::SIZE});
+            in.keys =
+                Cores::describe(on, integer_heads::apart(cache_row(cache, 0, 0), cache.rows,
+                                                         cache.cols / cache.head_size, cache.head_size));
             in.layout = key_layout::of_cache(cache, call.in[2]);
         }
         on.launch(list_tasks<Cores>, 1, PREPARE_THREADS, 0, call.in[1], call.attrs.heads, list);
@@ -119,7 +123,7 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
         return {parts.take_list<QueryShape>(gpu, call, false),
                 parts.take_list<KeyShape>(gpu, call, true),
                 parts.take<int>(1),
-                integer_rows::of(call.in[0]),
+                integer_heads::of_pack(call.in[0]),
                 parts.take<__half>((packed_heads + h.heads) * rows * SIZE),
                 parts.take<column_floats>(call.in[1].rows * packed_heads * QueryShape::PANELS),
                 parts.take<query_notes>(h.heads * rows),
@@ -133,7 +137,8 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
         const iso_heads &h = call.attrs.heads;
         const gradient_operands<Cores> in = {
             Cores::describe(on, scratch.pack),
-            Cores::describe(on, {scratch.packs, (scratch.packed_heads + h.heads) * scratch.pack.rows, SIZE}),
+            Cores::describe(on, integer_heads::apart(scratch.packs, scratch.pack.rows,
+                                                     scratch.packed_heads + h.heads, SIZE)),
             key_layout::of_pack(call.in[0], h), scratch};
         const int units = call.in[1].rows * call.attrs.heads.kv_heads;
         const int packers = ISO_MIN(ISO_CEIL_DIV(units, PREPARE_THREADS / GROUP), on.gpu.processors * 4);

@@ -10,15 +10,32 @@ template <int THREAD_COUNT> struct thread_loader {
     static constexpr int THREADS = THREAD_COUNT;
 
     template <int PANELS>
-    ISO_DEVICE void panels(panel (&to)[PANELS], const integer_rows &from, int row, int col, int count) const
+    ISO_DEVICE void panels(panel (&to)[PANELS], const integer_heads &from, int head, int row, int count) const
     {
+        if (from.size % 8)
+            return pairs(to, PANELS, from.at(head, row), from.row_stride, from.size, count);
         share_out<THREADS, ISO_RUN * 8>([&](unsigned n) {
             const int token = n / 8, chunk = n % 8;
 #pragma unroll
-            for (int k = 0; k < PANELS; k++)
-                copy_or_clear(to[k].chunks + panel::place(token, chunk),
-                              from.at(row + token, col + chunk * 8) + k * ISO_RUN, token < count);
+            for (int k = 0; k < PANELS; k++) {
+                const int channel = k * ISO_RUN + chunk * 8;
+                copy_or_clear(to[k].chunks + panel::place(token, chunk), from.at(head, row + token) + channel,
+                              token < count && channel < from.size);
+            }
         });
+    }
+
+  private:
+    /* For heads that start at no multiple of 16 bytes. */
+    static ISO_DEVICE void pairs(panel *to, int panels, const __half *from, int stride, int size, int count)
+    {
+#pragma unroll 1
+        for (unsigned n = threadIdx.x % THREADS; n < panels * ISO_RUN * 32; n += THREADS) {
+            const int k = n / (ISO_RUN * 32), token = n / 32 % ISO_RUN, pair = n % 32;
+            const int channel = k * ISO_RUN + 2 * pair;
+            copy_or_clear((uint32_t *)&to[k].chunks[panel::place(token, pair / 4)] + pair % 4,
+                          from + (token * stride + channel), token < count && channel < size);
+        }
     }
 };
 
@@ -74,13 +91,14 @@ struct warp_cores {
     static constexpr path PATH = path::mma;
     static constexpr int RANK = TENSOR_CORES;
     static constexpr bool SUBNORMALS = false;
+    static constexpr int SIZE_STEP = 2;
 
-    using matrix = integer_rows;
+    using matrix = integer_heads;
     template <typename Stage, typename Shape> using ring = single_stage<Stage, Shape>;
 
-    static matrix describe(launcher &, const integer_rows &rows)
+    static matrix describe(launcher &, const integer_heads &heads)
     {
-        return rows;
+        return heads;
     }
 
     template <int PANELS, typename... More>

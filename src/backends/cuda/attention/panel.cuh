@@ -7,19 +7,29 @@
 namespace iso::attention
 {
 
-/* Rows of fp16 integers in global memory. */
-struct integer_rows {
+/* Heads of fp16 integers in global memory. Loads pad them with zeros to whole panels, which changes no sum.
+ */
+struct integer_heads {
     __half *values;
-    int rows, stride;
+    int rows, heads, size;
+    int row_stride;
+    size_t head_stride;
 
-    static integer_rows of(const iso_view &pack)
+    static integer_heads of_pack(const iso_view &pack)
     {
-        return {pack_row(pack, 0), pack.rows, pack_stride(pack)};
+        const int size = pack.head_size;
+        return {pack_row(pack, 0), pack.rows, pack.cols / size, size, pack_stride(pack), (size_t)size};
     }
 
-    ISO_DEVICE __half *at(int row, int col) const
+    /* As [head][row][channel]. */
+    static integer_heads apart(__half *values, int rows, int heads, int size)
     {
-        return values + (size_t)row * stride + col;
+        return {values, rows, heads, size, size, (size_t)rows * size};
+    }
+
+    ISO_DEVICE __half *at(int head, int row) const
+    {
+        return values + head * head_stride + (size_t)row * row_stride;
     }
 };
 

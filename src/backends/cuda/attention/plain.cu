@@ -1,4 +1,4 @@
-/* Attention and its gradient by plain fma: for f32 arithmetic, for any head size, and for devices whose
+/* Attention and its gradient by plain fma: for f32 arithmetic, for heads above 128, and for devices whose
  * tensor cores are not exact. A block takes one run of one head, 64 channels at a time. */
 #include "backends/cuda/attention/scores.cuh"
 #include "backends/cuda/cache_layout.cuh"
@@ -135,12 +135,6 @@ struct workspace {
     }
 };
 
-__device__ void clear(fragment *sums, int size)
-{
-    for (int first = 0; first < size; first += ISO_RUN)
-        memset(*sums++, 0, sizeof(fragment));
-}
-
 /* Calls `work(run, head)` for this block's share, the last runs first since they see the most keys. */
 template <typename Work> __device__ void for_runs(const iso_call &call, int heads, Work work)
 {
@@ -161,8 +155,7 @@ __global__ __launch_bounds__(GROUP) void attend(const __grid_constant__ iso_call
         const int key_col = ((cached ? 0 : h.heads) + head / (h.heads / h.kv_heads)) * size;
         const float unit = call.attrs.scalar * ISO_LOG2_E;
         online_softmax softmax{{queries.scale(held_row(0)) * unit, queries.scale(held_row(1)) * unit}};
-        fragment o[MAX_PANELS], u;
-        clear(o, size);
+        fragment o[MAX_PANELS] = {}, u;
         const steps seen = keys_seen_by(h, run);
         for (int step = seen.begin; step < seen.end; step++) {
             const tokens keys{from, step_row(run, step, pages), step_count(run, step), key_col};
@@ -174,10 +167,10 @@ __global__ __launch_bounds__(GROUP) void attend(const __grid_constant__ iso_call
             shown.fill(u, -INFINITY);
             softmax.find_tops(u);
             softmax.weigh(u, w.scales.values, shown, any_term{exact});
-            softmax.raise_tops(o, size);
+            softmax.raise_tops(o);
             w.mix(o, u, values, size, exact, false, {softmax.join(0), softmax.join(1)});
         }
-        softmax.finish(call, run, head, size, o);
+        softmax.finish(call, run, head, o);
     });
 }
 
@@ -246,8 +239,7 @@ __global__ __launch_bounds__(GROUP) void query_gradient(const __grid_constant__ 
         __syncthreads();
         const tokens d_out{call.in[4], run.row, run.count, head * size, exact ? noted : nullptr};
         const int key_col = (h.heads + head / (h.heads / h.kv_heads)) * size;
-        fragment dq[MAX_PANELS], scores, dp;
-        clear(dq, size);
+        fragment dq[MAX_PANELS] = {}, scores, dp;
         const steps seen = keys_seen_by(h, run);
         for (int step = seen.begin; step < seen.end; step++) {
             const tokens keys{call.in[0], step_row(run, step, nullptr), step_count(run, step), key_col};
@@ -259,7 +251,7 @@ __global__ __launch_bounds__(GROUP) void query_gradient(const __grid_constant__ 
                           any_term{exact});
             w.mix(dq, dp, keys, size, exact, exact);
         }
-        store_dq(call, run, head, size, dq);
+        store_head(call, run, head, dq, call.attrs.scalar, call.attrs.scalar);
     });
 }
 
@@ -277,8 +269,7 @@ __global__ __launch_bounds__(GROUP) void key_gradient(const __grid_constant__ is
         const steps seeing = queries_seeing(h, run);
         for (int member = 0; member < members; member++) {
             const int head = kv_head * members + member;
-            fragment dk[MAX_PANELS], dv[MAX_PANELS], scores, dp;
-            clear(dk, size), clear(dv, size);
+            fragment dk[MAX_PANELS] = {}, dv[MAX_PANELS] = {}, scores, dp;
             for (int step = seeing.begin; step < seeing.end; step++) {
                 const tokens queries{call.in[0], step_row(run, step, nullptr), step_count(run, step),
                                      head * size};
@@ -294,7 +285,7 @@ __global__ __launch_bounds__(GROUP) void key_gradient(const __grid_constant__ is
                 w.mix(dv, scores, d_out, size, exact, false);
                 w.mix(dk, dp, queries, size, exact, exact);
             }
-            add_dk_dv(call, run, kv_head, member, size, dk, dv);
+            add_dk_dv(call, run, kv_head, member, dk, dv);
         }
     });
 }

@@ -9,8 +9,8 @@ namespace iso::attention
 struct gradient_scratch {
     task_list by_queries, by_keys;
     int *wild;                     /* whether any log-sum is not tame */
-    integer_rows pack;             /* the head pack itself */
-    __half *packs;                 /* [head][row][channel]: the queries and keys by channel, then dO */
+    integer_heads pack;            /* the head pack itself */
+    __half *packs;                 /* [head][row][padded channel]: queries and keys by channel, then dO */
     column_floats *channel_scales; /* [run][query or key head][panel] */
     query_notes *notes;            /* [head][row] */
     int packed_heads;              /* query and key heads */
@@ -36,20 +36,24 @@ ISO_DEVICE void pack_channels(const iso_view &pack, const gradient_scratch &scra
               channel = threadIdx.x % GROUP / 32 * 16 + threadIdx.x % 4 * 4;
     const auto token = [&](int n) { return (unsigned)min(first_token + 8 * n, run.count - 1); };
     const float *token_scales = row_scales(pack, head) + run.row;
-    const auto *from = (const uint2 *)scratch.pack.at(run.row, head * SIZE + channel);
+    const auto *from = (const __half2 *)(scratch.pack.at(head, run.row) + channel);
     auto *to = (uint2 *)(scratch.packs + (size_t)scratch.row_of(head, run.row) * SIZE + channel);
     column_floats *channel_scales = scratch.scales_of<SIZE>(run_index, head);
 #pragma unroll 1
     for (int first = 0; first < SIZE;
-         first += ISO_RUN, from += ISO_RUN / 4, to += ISO_RUN / 4, channel_scales++) {
+         first += ISO_RUN, from += ISO_RUN / 2, to += ISO_RUN / 4, channel_scales++) {
         float x[8][4], scale[4] = {}, inverse[4];
 #pragma unroll
         for (int n = 0; n < 8; n++) {
-            const uint2 stored = __ldg(from + token(n) * (scratch.pack.stride / 4u));
+            __half2 stored[2] = {};
+#pragma unroll
+            for (int k = 0; k < 2; k++)
+                if (first + channel + 2 * k < scratch.pack.size)
+                    stored[k] = __ldg(from + token(n) * (scratch.pack.row_stride / 2u) + k);
             const float token_scale = __ldg(token_scales + token(n));
 #pragma unroll
             for (int k = 0; k < 4; k++) {
-                x[n][k] = __half2float(((const __half *)&stored)[k]) * token_scale;
+                x[n][k] = __half2float(((const __half *)stored)[k]) * token_scale;
                 scale[k] = iso_max_abs(x[n][k], scale[k]);
             }
         }
@@ -77,20 +81,27 @@ template <int PANELS> struct query_row {
     static constexpr int SIZE = PANELS * ISO_RUN, PAIRS = SIZE / 8;
     float2 x[PAIRS]; /* dO */
     __half2 out[PAIRS];
-    float out_scale, query_scale, log_sum;
+    float out_scales[2]; /* O's head may lie in two blocks */
+    int in_first_block;  /* how many of its channels do, from the thread's first on */
+    float query_scale, log_sum;
 
     ISO_DEVICE query_row(const iso_call &call, const iso_run &run, int head, int side)
     {
-        const int row = run.row + (held_row(side) < run.count ? held_row(side) : 0),
-                  col = head * SIZE + held_column(0);
-        out_scale = row_scales(call.in[2], head * SIZE / ISO_BLOCK)[row];
+        const int row = run.row + (held_row(side) < run.count ? held_row(side) : 0);
+        const int size = call.attrs.heads.head_size, col = head * size + held_column(0);
+        out_scales[0] = row_scales(call.in[2], head * size / ISO_BLOCK)[row];
+        out_scales[1] = row_scales(call.in[2], (head * size + size - 1) / ISO_BLOCK)[row];
+        in_first_block = ISO_BLOCK - head * size % ISO_BLOCK - held_column(0);
         query_scale = row_scales(call.in[0], head)[row] * (call.attrs.scalar * ISO_LOG2_E);
         log_sum = iso_row(&call.in[3], row)[head];
         const auto *d_out = (const float2 *)(iso_row(&call.in[4], row) + col);
         const auto *stored = (const __half2 *)(pack_row(call.in[2], row) + col);
 #pragma unroll
-        for (int n = 0; n < PAIRS; n++)
-            x[n] = __ldg(d_out + 4 * n), out[n] = __ldg(stored + 4 * n);
+        for (int n = 0; n < PAIRS; n++) {
+            x[n] = {}, out[n] = {};
+            if (held_column(4 * n) < size)
+                x[n] = __ldg(d_out + 4 * n), out[n] = __ldg(stored + 4 * n);
+        }
     }
 
     ISO_DEVICE query_notes pack(panel (&panels)[PANELS], int side) const
@@ -114,6 +125,7 @@ template <int PANELS> struct query_row {
             const uint32_t pair = scale == scale ? round_pair(x[n].x, inverse, x[n].y, inverse) : 0;
             ((uint32_t *)&panels[n / 8].chunks[panel::place(held_row(side), n % 8)])[threadIdx.x % 4] = pair;
             const float2 stored = __half22float2(out[n]);
+            const float out_scale = 8 * n < in_first_block ? out_scales[0] : out_scales[1];
             add_pair(dot, n, __half22float2((const __half2 &)pair),
                      {stored.x * out_scale, stored.y * out_scale});
         }

@@ -155,6 +155,18 @@ ISO_DEVICE float larger_or_nan(float a, float b)
     return iso_at_least(a, b);
 }
 
+/* Stores one head of the call's first result, times a factor for each row. */
+template <int PANELS>
+ISO_DEVICE void store_head(const iso_call &call, const iso_run &run, int head, const fragment (&x)[PANELS],
+                           float upper_factor, float lower_factor)
+{
+    const int size = call.attrs.heads.head_size;
+#pragma unroll
+    for (int n = 0; n < PANELS; n++)
+        fragment_place(call.out[0], run, head * size + n * ISO_RUN, size - n * ISO_RUN)
+            .store(x[n], upper_factor, lower_factor);
+}
+
 /* The softmax of a thread's two queries, over the runs joined so far. */
 struct online_softmax {
     float query_scale[2];
@@ -213,7 +225,7 @@ struct online_softmax {
     }
 
     /* Rescales what the rows have gathered, which changes nothing unless a top rises. */
-    ISO_DEVICE void raise_tops(fragment *o, int size)
+    template <int PANELS> ISO_DEVICE void raise_tops(fragment (&o)[PANELS])
     {
         float before[2];
 #pragma unroll
@@ -223,10 +235,10 @@ struct online_softmax {
             joined[side] = {top, joined[side].sum * before[side]};
         }
 #pragma unroll
-        for (int first = 0; first < size; first += ISO_RUN, o++)
+        for (int n = 0; n < PANELS; n++)
 #pragma unroll
             for (int i = 0; i < HELD; i++)
-                (*o)[i] *= before[side_of(i)];
+                o[n][i] *= before[side_of(i)];
     }
 
     /* Returns the factor for the run's mix. */
@@ -238,8 +250,9 @@ struct online_softmax {
     }
 
     /* Writes the log-sums and the results, of which `o` has a fragment for each 64 channels. */
-    ISO_DEVICE void finish(const iso_call &call, const iso_run &queries, int head, int size,
-                           const fragment *o)
+    template <int PANELS>
+    ISO_DEVICE void finish(const iso_call &call, const iso_run &queries, int head,
+                           const fragment (&o)[PANELS])
     {
         float inverse[2];
 #pragma unroll
@@ -250,10 +263,7 @@ struct online_softmax {
             if (held_row(side) < queries.count && threadIdx.x % 4 == 0)
                 iso_row(&call.out[1], queries.row + held_row(side))[head] = s.top + iso_log2(s.sum);
         }
-#pragma unroll
-        for (int first = 0; first < size; first += ISO_RUN, o++)
-            fragment_place(call.out[0], queries, head * size + first, size - first)
-                .store(*o, inverse[0], inverse[1]);
+        store_head(call, queries, head, o, inverse[0], inverse[1]);
     }
 };
 
@@ -308,26 +318,19 @@ ISO_DEVICE void differentiate(fragment &scores, fragment &dp, const query_notes 
     }
 }
 
-ISO_DEVICE void store_dq(const iso_call &call, const iso_run &run, int head, int size, const fragment *dq)
-{
-#pragma unroll
-    for (int first = 0; first < size; first += ISO_RUN, dq++)
-        fragment_place(call.out[0], run, head * size + first, size - first)
-            .store(*dq, call.attrs.scalar, call.attrs.scalar);
-}
-
 /* Adds what one query head gives to dK and dV, in memory. The score scale comes after the last head. */
-ISO_DEVICE void add_dk_dv(const iso_call &call, const iso_run &run, int kv_head, int member, int size,
-                          const fragment *dk, const fragment *dv)
+template <int PANELS>
+ISO_DEVICE void add_dk_dv(const iso_call &call, const iso_run &run, int kv_head, int member,
+                          const fragment (&dk)[PANELS], const fragment (&dv)[PANELS])
 {
     const iso_heads &h = call.attrs.heads;
     const float factor = (member + 1) * h.kv_heads == h.heads ? call.attrs.scalar : 1;
 #pragma unroll
-    for (int first = 0; first < size; first += ISO_RUN, dk++, dv++) {
+    for (int n = 0; n < PANELS; n++) {
         const auto place = [&](int head) {
-            int col = (h.heads + late(head)) * size + first;
+            int col = (h.heads + late(head)) * h.head_size;
             const iso_view &part = *iso_part_at(&call.out[0], &call.out[1], &col);
-            return fragment_place(part, run, col, size - first);
+            return fragment_place(part, run, col + n * ISO_RUN, h.head_size - n * ISO_RUN);
         };
         const fragment_place keys = place(kv_head), values = place(h.kv_heads + kv_head);
         fragment key_total = {}, value_total = {};
@@ -335,7 +338,7 @@ ISO_DEVICE void add_dk_dv(const iso_call &call, const iso_run &run, int kv_head,
             keys.load(key_total), values.load(value_total);
 #pragma unroll
         for (int i = 0; i < HELD; i++)
-            key_total[i] += (*dk)[i], value_total[i] += (*dv)[i];
+            key_total[i] += dk[n][i], value_total[i] += dv[n][i];
         keys.store(key_total, factor, factor);
         values.store(value_total, 1, 1);
     }

@@ -19,13 +19,14 @@ struct group_cores {
     static constexpr path PATH = path::wgmma;
     static constexpr int RANK = HOPPER;
     static constexpr bool SUBNORMALS = true;
+    static constexpr int SIZE_STEP = 8; /* the copy engine needs heads that start at multiples of 16 bytes */
 
     using matrix = CUtensorMap;
     template <typename Stage, typename Shape> using ring = box_ring<Stage, Shape>;
 
-    static matrix describe(launcher &on, const integer_rows &rows)
+    static matrix describe(launcher &on, const integer_heads &heads)
     {
-        return window_map(on, rows);
+        return window_map(on, heads);
     }
 
     template <typename... Operands> static ISO_DEVICE void dots(Operands &...operands)
