@@ -10,10 +10,18 @@
 /* Called while a file downloads, last with `done` equal to `total`. Returning false stops the download. */
 typedef bool iso_download_progress(void *context, const char *file, uint64_t done, uint64_t total);
 
+/* Holds a branch or a tag at a commit, wherever it has moved since. */
+typedef struct {
+    char name[512]; /* "owner/model@revision" */
+    char commit[41];
+} iso_hub_pin;
+
 typedef struct {
     bool skip_weights; /* fetch only the config, tokenizer and templates */
     iso_download_progress *progress;
     void *context;
+    const iso_hub_pin *pins;
+    int pin_count;
 } iso_hub_options;
 
 typedef struct {
@@ -21,8 +29,8 @@ typedef struct {
     char commit[41]; /* empty for a local folder */
 } iso_location;
 
-/* `name` is a folder, or "owner/model" with an optional "@branch", "@tag" or "@commit". What is already in
- * the cache is used without asking the hub. `options` may be NULL. */
+/* `name` is a folder, or "owner/model" with an optional "@branch", "@tag" or "@commit". The hub is asked
+ * where a branch or a tag is now; if it is unavailable, the cache's answer stands. `options` may be NULL. */
 ISO_API iso_status iso_hub_resolve(const char *name, const iso_hub_options *options, iso_location *location);
 
 typedef struct {

@@ -65,7 +65,7 @@ ISO_API void iso_model_architecture(const iso_model *model, iso_architecture *ar
 
 /* Writes model.safetensors, and the config and tokenizer files beside it, into an existing folder; or
  * with an adapter, adapter_model.safetensors, adapter_config.json and the tokenizer files.
- * `sha256` receives the weights file's digest in hex. */
+ * `sha256` receives the weights file's digest in hex. A weight that is not finite gives ISO_DIVERGED. */
 ISO_API iso_status iso_model_save(iso_model *model, const char *folder, iso_save_dtype dtype,
                                   char sha256[65]);
 

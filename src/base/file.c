@@ -65,11 +65,11 @@ bool iso_folder_has(const char *folder, const char *name)
     return iso_path_join(path, folder, name) == ISO_OK && iso_is_file(path);
 }
 
-iso_status iso_make_folders(const char *path)
+iso_status iso_make_parents(const char *path)
 {
     char prefix[PATH_MAX];
-    ISO_TRY(iso_path_format(prefix, "%s/", path));
-    for (char *slash = strchr(prefix + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    ISO_TRY(iso_path_format(prefix, "%s", path));
+    for (char *slash = strchr(prefix + (*prefix == '/'), '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         /* Another process may make the folder between the first two calls. */
         if (!iso_is_folder(prefix) && mkdir(prefix, 0777) != 0 && (errno != EEXIST || !iso_is_folder(prefix)))
@@ -79,9 +79,26 @@ iso_status iso_make_folders(const char *path)
     return ISO_OK;
 }
 
+iso_status iso_make_folders(const char *path)
+{
+    char inside[PATH_MAX];
+    ISO_TRY(iso_path_format(inside, "%s/", path));
+    return iso_make_parents(inside);
+}
+
 iso_status iso_remove_file(const char *path)
 {
     return unlink(path) == 0 || errno == ENOENT ? ISO_OK : iso_system_failure("remove", path);
+}
+
+iso_status iso_remove_inside(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    ISO_TRY(iso_path_join(path, folder, name));
+    ISO_TRY(iso_remove_file(path));
+    if (strchr(name, '/'))
+        rmdir(dirname(path));
+    return ISO_OK;
 }
 
 static int64_t nanoseconds(struct timespec time)

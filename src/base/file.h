@@ -30,11 +30,14 @@ bool iso_is_file(const char *path);
 bool iso_is_folder(const char *path);
 bool iso_folder_has(const char *folder, const char *name);
 
-/* Makes `path` and its missing parents. */
+/* Make the missing folders above `path`; the second makes `path` too. */
+iso_status iso_make_parents(const char *path);
 iso_status iso_make_folders(const char *path);
 
 /* A file that is already absent is no failure. */
 iso_status iso_remove_file(const char *path);
+/* The same, and a name such as "a/b" takes the folder "a" with it if that is left empty. */
+iso_status iso_remove_inside(const char *folder, const char *name);
 
 /* Tells one file, and one state of it, from all others. A change within the same tick of the file system's
  * clock would not show, so that holds only if the last one had `settled` when the stamp was taken. */

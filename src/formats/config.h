@@ -5,7 +5,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "formats/safetensors.h"
 #include "isobit/sampling.h"
 
 enum { ISO_MAX_LAYERS = 512, ISO_MAX_HEAD_SIZE = 256, ISO_MAX_END_TOKENS = 32 };
@@ -46,18 +45,5 @@ iso_status iso_config_read(const char *folder, iso_model_config *config);
 
 /* As iso_model_sampling. */
 iso_status iso_generation_read(const char *folder, iso_sampling_defaults *defaults);
-
-/* Writes to the folder `to`, which may be `from`, all that transformers needs beside the weights: the
- * tokenizer's files, chat templates and generation config, and config.json with the saved weights' type and
- * tying. Side files of an older model in `to` that `from` lacks are removed. */
-iso_status iso_copy_side_files(const char *from, const char *to, iso_stored_type saved, bool tied);
-
-/* The same without config.json, for an adapter's folder. */
-iso_status iso_copy_tokenizer_files(const char *from, const char *to);
-
-/* The names of the side files, config.json first, and a NULL. isobit reads only the first few: the others
- * repeat tokenizer.json in older formats. */
-enum { ISO_SIDE_FILES_READ = 8 };
-extern const char *const iso_side_files[];
 
 #endif

@@ -3,8 +3,9 @@
 #define ISO_FORMATS_CONFIG_READER_H
 
 #include <float.h>
+#include <limits.h>
 
-#include "base/error.h"
+#include "base/file.h"
 #include "formats/json.h"
 
 /* Reads an object's settings. The first failure sticks, and a failed read gives its fallback. */

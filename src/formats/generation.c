@@ -3,7 +3,6 @@
 #include "formats/config_reader.h"
 
 #include "base/array.h"
-#include "base/file.h"
 
 /* Each changes what transformers generates, unless it is null, false, empty or has this value. */
 static const struct {

@@ -1,5 +1,4 @@
-/* The files that go with a model's weights. */
-#include "formats/config.h"
+#include "formats/side_files.h"
 
 #include "base/error.h"
 #include "formats/json.h"
@@ -10,25 +9,31 @@ const char *const iso_side_files[] = {
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
     "chat_settings.json",
+    ISO_TOOL_TEMPLATE,
+    "added_tokens.json",
+    "chat_template.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
     NULL,
 };
 
+static iso_status copy_side_file(const char *from, const char *to, const char *name)
+{
+    char source[PATH_MAX], target[PATH_MAX];
+    ISO_TRY(iso_path_join(source, from, name));
+    ISO_TRY(iso_path_join(target, to, name));
+    ISO_TRY(iso_make_parents(target));
+    return iso_copy_file(source, target);
+}
+
 iso_status iso_copy_tokenizer_files(const char *from, const char *to)
 {
     ISO_TRY(iso_make_folders(to));
-    for (const char *const *name = iso_side_files + 1; *name; name++) {
-        char source[PATH_MAX], target[PATH_MAX];
-        ISO_TRY(iso_path_join(source, from, *name));
-        ISO_TRY(iso_path_join(target, to, *name));
-        ISO_TRY(iso_is_file(source) ? iso_copy_file(source, target) : iso_remove_file(target));
-    }
+    for (const char *const *name = iso_side_files + 1; *name; name++)
+        ISO_TRY(iso_folder_has(from, *name) ? copy_side_file(from, to, *name) : iso_remove_inside(to, *name));
     return ISO_OK;
 }
 

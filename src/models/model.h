@@ -4,6 +4,7 @@
 
 #include "formats/adapter.h"
 #include "formats/config.h"
+#include "formats/safetensors.h"
 #include "graph/graph.h"
 #include "runtime/runtime.h"
 

@@ -1,26 +1,42 @@
 /* Weights, moments and gradients as safetensors files, under the names that transformers uses. */
 #include <dirent.h>
+#include <float.h>
 #include <stdlib.h>
 
 #include "arith/control.h"
+#include "formats/side_files.h"
 #include "graph/view.h"
 #include "models/delta.h"
 
-enum { PIECE = 1 << 18 };
+enum { PIECE = 1 << 18, BF16_EXPONENT = 0x7F80 };
+
+/* A model must be finite, and a merged one has the adapter added into the base's tensors. */
+typedef enum { TRAINER_STATE, MODEL, MERGED_MODEL } content;
 
 typedef struct {
     const iso_model *model;
     iso_stored_type type;
-    bool merges; /* adds the adapter into the base's tensors */
+    content holds;
     iso_safetensors_writer *writer;
     float wide[PIECE];
     uint16_t narrow[PIECE];
 } output;
 
 /* Empty for a slice that the file leaves out. */
-static const char *name_in_file(const iso_model *model, const iso_slice *slice, bool merges)
+static const char *name_in_file(const iso_model *model, const iso_slice *slice, content holds)
 {
-    return model->adapter.rank && !merges ? slice->adapter_name : slice->name;
+    return model->adapter.rank && holds != MERGED_MODEL ? slice->adapter_name : slice->name;
+}
+
+/* An update can overflow although its loss and gradients were finite, and so can rounding to bf16. */
+static bool piece_is_finite(const output *o, size_t count)
+{
+    int finite = 1;
+    for (size_t i = 0; o->type == ISO_STORED_F32 && i < count; i++)
+        finite &= fabsf(o->wide[i]) <= FLT_MAX;
+    for (size_t i = 0; o->type == ISO_STORED_BF16 && i < count; i++)
+        finite &= (o->narrow[i] & BF16_EXPONENT) != BF16_EXPONENT;
+    return finite;
 }
 
 static iso_status write_values(output *o, const iso_shadow *shadow, int s, const iso_delta *delta)
@@ -34,6 +50,8 @@ static iso_status write_values(output *o, const iso_shadow *shadow, int s, const
         iso_delta_add(delta, at, n, o->wide);
         for (size_t i = 0; wide && o->type == ISO_STORED_BF16 && i < n; i++)
             o->narrow[i] = iso_to_bf16(o->wide[i]);
+        if (o->holds != TRAINER_STATE && !piece_is_finite(o, n))
+            return iso_fail(ISO_DIVERGED, "%s is not finite", name_in_file(o->model, slice, o->holds));
         ISO_TRY(iso_safetensors_append(o->writer, o->type == ISO_STORED_F32 ? (void *)o->wide : o->narrow,
                                        n * iso_stored_size(o->type)));
     }
@@ -45,15 +63,16 @@ static iso_status write_values(output *o, const iso_shadow *shadow, int s, const
 static iso_status write_slice(output *o, const iso_shadow *shadow, int s)
 {
     iso_delta delta = {0};
-    iso_status status = o->merges ? iso_delta_open(o->model, shadow->parameter, s, &delta) : ISO_OK;
-    if (!status && *name_in_file(o->model, &shadow->parameter->slices[s], o->merges))
+    iso_status status =
+        o->holds == MERGED_MODEL ? iso_delta_open(o->model, shadow->parameter, s, &delta) : ISO_OK;
+    if (!status && *name_in_file(o->model, &shadow->parameter->slices[s], o->holds))
         status = write_values(o, shadow, s, &delta);
     iso_delta_close(&delta);
     return status;
 }
 
 static iso_status write_file(const iso_model *model, const iso_shadow *shadows, int count,
-                             const iso_shadow_hooks *hooks, iso_stored_type type, bool merges,
+                             const iso_shadow_hooks *hooks, iso_stored_type type, content holds,
                              const char *path, char sha256[65])
 {
     iso_stored_tensor *tensors = calloc(count * ISO_COUNT(shadows->parameter->slices) + 1, sizeof *tensors);
@@ -63,12 +82,12 @@ static iso_status write_file(const iso_model *model, const iso_shadow *shadows, 
         free(o);
         return iso_no_memory();
     }
-    o->model = model, o->type = type, o->merges = merges;
+    o->model = model, o->type = type, o->holds = holds;
     size_t listed = 0;
     for (int i = 0; i < count; i++)
         for (int s = 0; s < shadows[i].parameter->slice_count; s++) {
             const iso_slice *slice = &shadows[i].parameter->slices[s];
-            const char *name = name_in_file(model, slice, merges);
+            const char *name = name_in_file(model, slice, holds);
             if (*name)
                 tensors[listed++] =
                     (iso_stored_tensor){name, type, slice->rank, {slice->shape[0], slice->shape[1]}};
@@ -96,7 +115,7 @@ static iso_stored_type type_in_file(const iso_shadow *shadow)
 iso_status iso_write_shadows(const iso_model *model, const iso_shadow *shadows, int count,
                              const iso_shadow_hooks *hooks, const char *path, char sha256[65])
 {
-    return write_file(model, shadows, count, hooks, type_in_file(shadows), false, path, sha256);
+    return write_file(model, shadows, count, hooks, type_in_file(shadows), TRAINER_STATE, path, sha256);
 }
 
 /* Checks a slice's tensor, and with `upload` takes its values. */
@@ -106,7 +125,8 @@ static iso_status read_slice(const iso_model *model, const iso_safetensors *file
     const iso_slice *slice = &shadow->parameter->slices[s];
     const iso_stored_type type = type_in_file(shadow);
     const iso_stored_tensor *t;
-    ISO_TRY(iso_safetensors_require(file, name_in_file(model, slice, false), slice->rank, slice->shape, &t));
+    ISO_TRY(iso_safetensors_require(file, name_in_file(model, slice, TRAINER_STATE), slice->rank,
+                                    slice->shape, &t));
     if (t->type != type)
         return iso_fail(ISO_INVALID, "%s: tensor \"%s\" is %s, but this run holds it as %s", t->path, t->name,
                         t->type_name, iso_stored_name(type));
@@ -166,8 +186,8 @@ static iso_status write_weights(const iso_model *model, const char *folder, iso_
     for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
         if (!merges || iso_is_in_base(model, p) || (p == model->head && !stays_tied(model)))
             shadows[count++] = iso_current_values(p);
-    const iso_status status =
-        write_file(model, shadows, count, NULL, stored_type(dtype), merges, path, sha256);
+    const iso_status status = write_file(model, shadows, count, NULL, stored_type(dtype),
+                                         merges ? MERGED_MODEL : MODEL, path, sha256);
     free(shadows);
     return status;
 }

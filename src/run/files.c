@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -70,17 +69,18 @@ iso_status iso_list_folder(json_t *listing, const char *folder)
 }
 
 /* A listing comes from a file that anyone may have written. */
-static iso_status join_listed(char path[PATH_MAX], const char *folder, const char *name)
+static iso_status check_listed_name(const char *folder, const char *name)
 {
     if (!*name || *name == '/' || strstr(name, ".."))
         return iso_fail(ISO_INVALID, "%s: its list of files names \"%s\", which is not in it", folder, name);
-    return iso_path_join(path, folder, name);
+    return ISO_OK;
 }
 
 iso_status iso_check_listed(const json_t *listing, const char *folder, const char *name)
 {
     char path[PATH_MAX], sha256[ISO_SHA256_HEX];
-    ISO_TRY(join_listed(path, folder, name));
+    ISO_TRY(check_listed_name(folder, name));
+    ISO_TRY(iso_path_join(path, folder, name));
     if (!iso_is_file(path))
         return iso_fail(ISO_MISMATCH, "%s is missing", path);
     ISO_TRY(iso_sha256_file(path, sha256));
@@ -95,10 +95,9 @@ iso_status iso_move_listed(json_t *listing, const char *from, const char *to)
     json_t *digest;
     json_object_foreach (listing, name, digest) {
         char source[PATH_MAX], target[PATH_MAX];
-        ISO_TRY(iso_path_join(target, to, name));
-        ISO_TRY(iso_make_folders(dirname(target)));
         ISO_TRY(iso_path_join(source, from, name));
         ISO_TRY(iso_path_join(target, to, name));
+        ISO_TRY(iso_make_parents(target));
         if (rename(source, target) != 0)
             return iso_fail(ISO_IO, "%s: cannot move to %s: %s", source, target, strerror(errno));
     }
@@ -110,11 +109,8 @@ iso_status iso_remove_listed(json_t *listing, const char *folder)
     const char *name;
     json_t *digest;
     json_object_foreach (listing, name, digest) {
-        char path[PATH_MAX];
-        ISO_TRY(join_listed(path, folder, name));
-        ISO_TRY(iso_remove_file(path));
-        if (strchr(name, '/'))
-            rmdir(dirname(path));
+        ISO_TRY(check_listed_name(folder, name));
+        ISO_TRY(iso_remove_inside(folder, name));
     }
     return ISO_OK;
 }

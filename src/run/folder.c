@@ -11,8 +11,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "formats/config.h"
-#include "formats/template/conversation.h"
+#include "formats/side_files.h"
 #include "run/checkpoint.h"
 #include "run/files.h"
 #include "run/record.h"
@@ -73,9 +72,8 @@ static bool matches(const char *name, const char *const *patterns)
 /* Whether saving a model could write this file, or the file could change how that model loads. */
 static bool is_model_file(const char *name)
 {
-    static const char *const PATTERNS[] = {"model.safetensors*",  "model-*.safetensors",
-                                           "adapter_config.json", "adapter_model.safetensors",
-                                           ISO_TOOL_TEMPLATE,     NULL};
+    static const char *const PATTERNS[] = {"model.safetensors*", "model-*.safetensors", "adapter_config.json",
+                                           "adapter_model.safetensors", NULL};
     return matches(name, PATTERNS) || matches(name, iso_side_files);
 }
 

@@ -1,6 +1,5 @@
 #include "run/job.h"
 
-#include <float.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <math.h>
@@ -71,7 +70,8 @@ static iso_status open_model(iso_job *job, iso_runtime *runtime)
 {
     iso_recipe *recipe = &job->recipe;
     iso_model_source *source = &job->source;
-    const iso_hub_options hub = {recipe->model.init, job->callbacks.download, job->callbacks.context};
+    const iso_hub_options hub = {recipe->model.init, job->callbacks.download, job->callbacks.context,
+                                 job->pins, ISO_PINS};
     ISO_TRY(iso_hub_resolve_model(recipe->model_name, recipe->adapter_name, &hub, source));
     recipe->model_name = source->base_name;
     recipe->adapter_name = source->adapter_name;
@@ -255,41 +255,10 @@ iso_status iso_job_evaluate(iso_job *job, iso_run_step *row)
     return ISO_OK;
 }
 
-static bool is_finite(const iso_stored_tensor *tensor)
-{
-    float values[1 << 15];
-    int finite = 1;
-    for (size_t first = 0; first < tensor->count; first += ISO_COUNT(values)) {
-        const size_t count = ISO_MIN(ISO_COUNT(values), tensor->count - first);
-        iso_stored_read(tensor, first, count, values);
-        for (size_t i = 0; i < count; i++)
-            finite &= fabsf(values[i]) <= FLT_MAX;
-        iso_stored_release(tensor, 0, first + count); /* a fault may map earlier pages again */
-    }
-    return finite;
-}
-
-/* An update can overflow although its loss and gradients were finite, and only the next step would show it.
- */
-static iso_status check_finite(const char *folder, const char *name)
-{
-    char path[PATH_MAX];
-    iso_safetensors *weights;
-    ISO_TRY(iso_path_join(path, folder, name));
-    ISO_TRY(iso_safetensors_open(path, &weights));
-    iso_status status = ISO_OK;
-    for (size_t i = 0; !status && i < iso_safetensors_count(weights); i++)
-        if (!is_finite(iso_safetensors_at(weights, i)))
-            status = iso_fail(ISO_DIVERGED, "%s is not finite", iso_safetensors_at(weights, i)->name);
-    iso_safetensors_close(weights);
-    return status;
-}
-
 iso_status iso_job_save_model(iso_job *job, const char *folder, iso_save_dtype dtype, iso_train_result *saved)
 {
     ISO_TRY(iso_model_save(job->model, folder, dtype, saved->sha256));
     snprintf(saved->weights_file, sizeof saved->weights_file, "%s",
              iso_folder_has(folder, ISO_WEIGHTS_FILE) ? ISO_WEIGHTS_FILE : ISO_ADAPTER_WEIGHTS);
-    ISO_TRY(check_finite(folder, saved->weights_file));
     return iso_chat_save(job->chat, folder);
 }

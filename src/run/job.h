@@ -7,11 +7,14 @@
 
 typedef struct iso_dpo iso_dpo;
 
+enum { ISO_PINS = 2 }; /* the model and the adapter */
+
 typedef struct {
     iso_recipe recipe; /* settled */
     iso_run_callbacks callbacks;
     iso_runtime *runtime;
     bool together, stopping; /* all ranks are carrying out an order; one was asked to stop in the last step */
+    iso_hub_pin pins[ISO_PINS]; /* the commits that an earlier record gives its inputs; zeros for none */
     iso_model_source source;
     iso_model *model;
     iso_chat *chat;

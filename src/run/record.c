@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "formats/adapter.h"
-#include "formats/safetensors.h"
+#include "formats/side_files.h"
 #include "formats/template/conversation.h"
 #include "run/files.h"
 
@@ -82,13 +82,20 @@ static json_t *files_of(const json_t *inputs, const char *name)
     return json_object_get(json_object_get(inputs, name), "files");
 }
 
+static iso_status describe_hub_name(json_t *inputs, const char *key, const char *name, const char *commit)
+{
+    const char *at = strchr(name, '@');
+    ISO_TRY(describe(inputs, key, json_pack("{ss% ss}", "hub", name, strcspn(name, "@"), "commit", commit)));
+    return at && strcmp(at + 1, commit) != 0 ? describe(inputs, key, json_pack("{ss}", "revision", at + 1))
+                                             : ISO_OK;
+}
+
 /* Where a model or an adapter is, and the digest of the file that holds its settings. */
 static iso_status describe_location(json_t *inputs, const char *key, const char *name, const iso_location *at,
                                     const char *settings, const char *folder)
 {
     if (*at->commit)
-        ISO_TRY(describe(inputs, key,
-                         json_pack("{ss% ss}", "hub", name, strcspn(name, "@"), "commit", at->commit)));
+        ISO_TRY(describe_hub_name(inputs, key, name, at->commit));
     else
         ISO_TRY(describe_place(inputs, key, at->folder, folder));
     ISO_TRY(describe(inputs, key, json_pack("{s{}}", "files")));
@@ -97,9 +104,6 @@ static iso_status describe_location(json_t *inputs, const char *key, const char 
 
 static iso_status describe_model(json_t *inputs, const iso_job *job, const char *folder)
 {
-    static const char *const TOKENIZER_FILES[] = {"tokenizer.json",          "tokenizer_config.json",
-                                                  "special_tokens_map.json", "chat_template.jinja",
-                                                  "chat_settings.json",      ISO_TOOL_TEMPLATE};
     const iso_model_source *source = &job->source;
     ISO_TRY(describe_location(inputs, "model", source->base_name, &source->base, "config.json", folder));
     if (!job->recipe.model.init)
@@ -110,9 +114,9 @@ static iso_status describe_model(json_t *inputs, const iso_job *job, const char 
         ISO_TRY(iso_list_file(files_of(inputs, "adapter"), source->adapter.folder, ISO_ADAPTER_WEIGHTS));
     }
     ISO_TRY(describe(inputs, "tokenizer", json_pack("{s{}}", "files")));
-    for (size_t i = 0; i < ISO_COUNT(TOKENIZER_FILES); i++)
-        if (iso_folder_has(source->text_folder, TOKENIZER_FILES[i]))
-            ISO_TRY(iso_list_file(files_of(inputs, "tokenizer"), source->text_folder, TOKENIZER_FILES[i]));
+    for (int i = ISO_FIRST_TEXT_FILE; i < ISO_SIDE_FILES_READ; i++)
+        if (iso_folder_has(source->text_folder, iso_side_files[i]))
+            ISO_TRY(iso_list_file(files_of(inputs, "tokenizer"), source->text_folder, iso_side_files[i]));
     return ISO_OK;
 }
 
@@ -259,6 +263,16 @@ iso_status iso_record_settings(const json_t *record, const char *path, iso_setti
             ISO_TRY(find_input(field, input, folder, settings));
     }
     return iso_settings_fill(settings, json_object_get(record, "recipe"), path);
+}
+
+void iso_record_pins(const json_t *record, iso_hub_pin pins[ISO_PINS])
+{
+    for (int i = 0; i < ISO_PINS; i++) {
+        const json_t *input = json_object_get(json_object_get(record, "inputs"), i ? "adapter" : "model");
+        snprintf(pins[i].name, sizeof pins[i].name, "%s@%s", iso_json_string(input, "hub", ""),
+                 iso_json_string(input, "revision", "main"));
+        snprintf(pins[i].commit, sizeof pins[i].commit, "%s", iso_json_string(input, "commit", ""));
+    }
 }
 
 bool iso_record_weights(const json_t *record, iso_train_result *weights)

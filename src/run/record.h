@@ -21,6 +21,9 @@ bool iso_is_record(const json_t *object);
 /* Fills what is not yet set from the record read from `path`: its recipe, and where its inputs are now. */
 iso_status iso_record_settings(const json_t *record, const char *path, iso_settings *settings);
 
+/* What keeps the hub names that the run was started with at their commits. */
+void iso_record_pins(const json_t *record, iso_hub_pin pins[ISO_PINS]);
+
 /* The name and digest of the final weights; false if the run is not finished. */
 bool iso_record_weights(const json_t *record, iso_train_result *weights);
 

@@ -78,6 +78,8 @@ static iso_status compare_inputs(const iso_job *job, const json_t *record)
 static iso_status read_inputs(iso_job *job, json_t **record)
 {
     iso_ranks *ranks = job->runtime->ranks;
+    if (ranks)
+        ISO_TRY(iso_ranks_tell(ranks, job->pins, sizeof job->pins));
     iso_status status = iso_job_read_inputs(job, job->runtime);
     if (!status)
         status = iso_record_make(job, ranks && ranks->rank ? "/" : job->recipe.out, record);

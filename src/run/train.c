@@ -175,9 +175,12 @@ static iso_status train(training *run, iso_train_result *result)
 {
     iso_job *job = &run->job;
     ISO_TRY(claim_folder(run));
+    const bool resuming = run->earlier && job->recipe.resume;
+    if (resuming)
+        iso_record_pins(run->earlier, job->pins);
     ISO_TRY(iso_team_read_inputs(job, &run->record));
     ISO_TRY(iso_folder_check_inputs(job->recipe.out, job)); /* an adapter may have led to its base */
-    const bool resuming = run->earlier && job->recipe.resume;
+
     bool finished = false;
     if (resuming)
         ISO_TRY(check_resumable(run, result, &finished));

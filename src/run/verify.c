@@ -168,6 +168,7 @@ static iso_status verify(replay *run, iso_runtime *runtime, const iso_verify_opt
     ISO_TRY(gather_settings(run, options->settings));
     ISO_TRY(iso_job_open(&run->job, run->settings, callbacks));
     run->job.last_step = last;
+    iso_record_pins(run->stored.record, run->job.pins);
     ISO_TRY(check_inputs(run, runtime));
     ISO_TRY(check_outputs(run));
     ISO_TRY(iso_job_open_trainer(&run->job));

@@ -1,6 +1,7 @@
 #include "support/scratch.h"
 
 #include "formats/config.h"
+#include "formats/side_files.h"
 
 static iso_model_config config;
 

@@ -15,6 +15,8 @@ from scripted_model import write_scripted_model
 from serving import run_server
 
 ROOT = Path(__file__).resolve().parents[2]
+# Root may write to any folder, unless it gives that right up.
+OBEY_FILE_MODES = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
 
 
 class Command:
@@ -23,11 +25,13 @@ class Command:
     def __init__(self, path):
         self.path = Path(path).resolve()
 
-    def __call__(self, *arguments, input=None, env=None, check=True, timeout=300, cwd=None):
+    def __call__(
+        self, *arguments, input=None, env=None, check=True, timeout=300, cwd=None, unprivileged=False
+    ):
         """Returns the finished process. Its output is text, or bytes if `input` is."""
         binary = isinstance(input, bytes)
         result = subprocess.run(
-            [self.path, *map(str, arguments)],
+            [*(OBEY_FILE_MODES if unprivileged else []), self.path, *map(str, arguments)],
             input=input if binary else (input or "").encode(),
             capture_output=True,
             env={**os.environ, **(env or {})},

@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
         content, headers = hub.commits[commit].get(name), {"X-Repo-Commit": commit}
         if content is None:
             return self.reply(404, {**headers, "X-Error-Code": "EntryNotFound"})
+        if host == "storage" and hub.circles:
+            return self.reply(302, {"Location": self.path})
         if host == "storage":
             return self.send_content(name, content, {"ETag": '"of-the-storage"'})
         if name == "tokenizer.json" or name.endswith(".safetensors"):
@@ -85,6 +87,7 @@ class MockHub:
         self.limits = {}  # for a method and a file, the seconds that each refusal asks for
         self.corrupt = set()
         self.resumes = True
+        self.circles = False  # the storage redirects to itself
         self.front, self.storage = self.start_server(), self.start_server()
         self.url = f"http://127.0.0.1:{self.front.server_port}"
 

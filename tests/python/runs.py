@@ -6,6 +6,8 @@ import random
 
 from small_models import VOCABULARY, write_jsonl
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
 
 def write_ids(path, rows, seed=0, longest=24):
     """Rows of random tokens, each of another length while there are lengths left."""

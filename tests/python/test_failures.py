@@ -102,3 +102,10 @@ def test_empty_data(refusal, text, content):
 def test_weights_that_are_not_finite(refusal, model, math):
     change_weights(model, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].put(3, float("nan")))
     assert "finite" in refusal("--math", math)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(float("inf"), "f32"), (3.4e38, "bf16")])
+def test_a_weight_that_would_be_saved_as_infinite(train, model, value, dtype):
+    change_weights(model, lambda weights: weights["model.norm.weight"].put(-1, value))
+    assert "model.norm.weight is not finite" in train.fails(model=model, steps=0, save_dtype=dtype)
+    assert not list(train.root.glob("run/**/*.safetensors*"))

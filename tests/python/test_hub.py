@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 from mock_hub import COMMIT, NAME, MockHub
+from runs import TOOL_TEMPLATE, outcome
 
 TOKENIZE = ("tokenize", "--model", NAME)
 
@@ -20,6 +21,10 @@ def files_with_id(token_id):
         "pytorch_model.bin": b"the same weights",
         "vocab.json": b"{}",
     }
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -44,8 +49,10 @@ def test_only_needed_files_are_fetched_and_only_once(hub, token_id):
     assert token_id() == 7
     assert hub.downloaded() == {"config.json", "tokenizer.json"}
     hub.requests.clear()
-    assert token_id() == token_id(f"{NAME}@{COMMIT}") == token_id(HF_HUB_OFFLINE="1") == 7
+    assert token_id(f"{NAME}@{COMMIT}") == token_id(HF_HUB_OFFLINE="1") == 7
     assert hub.requests == []
+    assert token_id() == 7
+    assert [request.method for request in hub.requests] == ["HEAD"]
 
 
 def test_huggingface_hub_reads_what_isobit_caches(hub, token_id, tmp_path):
@@ -74,9 +81,43 @@ def test_revisions(hub, token_id, isobit):
     hub.commits["2" * 40] = files_with_id(8)
     hub.revisions["refs/pr/1"] = "2" * 40
     assert (token_id(), token_id(f"{NAME}@refs/pr/1"), token_id(f"{NAME}@{'2' * 40}")) == (7, 8, 8)
-    hub.revisions["main"] = "2" * 40
-    assert token_id() == 7
     assert 'no revision "v9"' in isobit.fails("tokenize", "--model", f"{NAME}@v9")
+
+
+def test_a_branch_is_followed_and_the_cache_stands_in_for_the_hub(hub, token_id, isobit):
+    assert token_id() == 7
+    hub.commits["2" * 40], hub.revisions["main"] = files_with_id(8), "2" * 40
+    hub.cut = {"tokenizer.json": 1000}
+    assert f"older version, which is {NAME}@{COMMIT}" in isobit.fails(*TOKENIZE)
+    assert token_id(HF_HUB_OFFLINE="1") == 7
+    hub.cut = {}
+    assert token_id() == token_id(HF_HUB_OFFLINE="1") == 8
+    hub.stop()
+    assert (token_id(), token_id(f"{NAME}@{COMMIT}")) == (8, 7)
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}@dev"])
+def test_a_run_keeps_its_commit_when_the_branch_moves(hub, isobit, train, make_model, name):
+    hub.commits[COMMIT], hub.revisions["dev"] = files_in(train.model), COMMIT
+    run = train(model=name, save_every=2)
+    expected = outcome(run)
+    hub.commits["2" * 40] = files_in(make_model(seed=1))
+    hub.revisions = dict.fromkeys(["main", "dev", "other"], "2" * 40)
+    assert outcome(train("new", model=name)) != expected
+    (run / "model.safetensors").unlink()
+    assert "has other content" in train.fails(model=f"{NAME}@other", resume=True)
+    assert outcome(train(model=name, resume=True)) == expected
+    isobit("verify", run)
+    isobit("verify", run, "--model", name)
+
+
+def test_all_that_shapes_a_chat_is_fetched(hub, isobit, tmp_path):
+    chat = {"chat_template.jinja": b"{{ 1 }}", "chat_settings.json": b"{}", TOOL_TEMPLATE: b"{{ 2 }}"}
+    hub.commits[COMMIT] |= chat
+    isobit(*TOKENIZE)
+    for name, content in chat.items():
+        path = hf_hub_download(NAME, name, cache_dir=tmp_path / "hub", local_files_only=True)
+        assert Path(path).read_bytes() == content
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
@@ -125,6 +166,42 @@ def test_a_short_rate_limit_is_waited_out_and_a_long_one_is_named(hub, token_id,
     assert not hub.limits[method, "tokenizer.json"]
 
 
+def test_redirects_that_never_end_are_given_up(hub, token_id, isobit):
+    hub.circles = True
+    assert "redirects" in isobit.fails(*TOKENIZE)
+    hub.circles = False
+    assert token_id() == 7
+
+
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_cannot_take(hub, token_id, isobit, tmp_path):
+    token_id()
+    for path in (tmp_path / "hub").rglob("*"):
+        path.chmod(0o555)
+    assert isobit.json(*TOKENIZE, input="a", unprivileged=True) == [[7]]
+    message = isobit.fails("generate", "--model", NAME, "--prompt", "a", unprivileged=True)
+    assert "cannot write: Permission denied" in message
+
+
+def test_a_download_onto_a_full_disk_says_so(hub, token_id, isobit, tmp_path):
+    hub.cut = {"tokenizer.json": 1000}
+    isobit.fails(*TOKENIZE)
+    hub.cut = {}
+    (partial,) = tmp_path.glob("hub/*/blobs/*.incomplete")
+    partial.unlink()
+    partial.symlink_to("/dev/full")
+    assert "No space left on device" in isobit.fails(*TOKENIZE)
+    partial.unlink()
+    assert token_id() == 7
+
+
+@pytest.mark.parametrize("shard", ["../outside", "/outside", "a/outside", "..\\outside", ".."])
+def test_an_index_cannot_name_a_path(hub, isobit, shard):
+    index = json.dumps({"weight_map": {"a": shard}}).encode()
+    hub.commits[COMMIT] = {"config.json": b"{}", "model.safetensors.index.json": index, shard: b"-"}
+    assert "with no folder" in isobit.fails("generate", "--model", NAME, "--prompt", "a")
+    assert shard not in {request.file for request in hub.requests}
+
+
 def test_a_deleted_blob_is_fetched_again(hub, token_id, tmp_path):
     token_id()
     next(tmp_path.glob("hub/*/snapshots/*/tokenizer.json")).resolve().unlink()
@@ -162,7 +239,7 @@ def test_a_mistyped_path_stays_off_the_network(hub, isobit, tmp_path, path):
 @pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
 def test_weights_are_fetched_whole_or_in_shards(hub, isobit, make_model, shard_size):
     folder = make_model(max_shard_size=shard_size)
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files = files_in(folder)
     hub.commits[COMMIT] = {**files, "pytorch_model.bin": b"the same weights"}
     generate = ("generate", "--prompt", "the river", "--max-tokens", 2, "--seed", 1, "--model")
     last = max(name for name in files if name.endswith(".safetensors"))
@@ -176,7 +253,7 @@ def test_weights_are_fetched_whole_or_in_shards(hub, isobit, make_model, shard_s
     assert hub.downloaded() == set(files)
     hub.requests.clear()
     assert isobit.json(*generate, NAME) == expected
-    assert hub.requests == []
+    assert len(hub.requests) == 1
 
 
 def test_an_adapters_files_are_fetched(hub, isobit):
@@ -186,7 +263,7 @@ def test_an_adapters_files_are_fetched(hub, isobit):
 
 
 def test_an_adapter_names_its_base_by_commit(hub, isobit, train):
-    hub.commits[COMMIT] = {path.name: path.read_bytes() for path in train.model.iterdir()}
+    hub.commits[COMMIT] = files_in(train.model)
     run = train(model=NAME, lora_rank=2, steps=1)
     config = json.loads((run / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == (NAME, COMMIT)

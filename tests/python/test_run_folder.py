@@ -4,9 +4,9 @@ import fcntl
 import json
 import os
 import shutil
+import subprocess
 
-import pytest
-from runs import checkpoint_steps, outcome, read_record, snapshot
+from runs import TOOL_TEMPLATE, checkpoint_steps, outcome, read_record, snapshot
 
 
 def test_a_run_is_not_overwritten_unasked(train):
@@ -73,11 +73,21 @@ def test_a_folder_with_unrelated_files_is_fine(train, tmp_path):
     assert (train() / "train.log").read_text() == "mine"
 
 
-def test_a_locked_folder_is_refused_and_a_stale_lock_is_not(train, tmp_path):
+def test_of_two_runs_given_one_folder_the_second_is_refused_and_the_first_unharmed(isobit, train):
+    command = [isobit.path, *train.arguments("run", steps=40, json=True)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as first:
+        # Its lines overfill a pipe this small, so it is still there when the second comes.
+        fcntl.fcntl(first.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        os.read(first.stdout.fileno(), 1)
+        refusals = [train.fails(seed=1, overwrite=True), train.fails(steps=40, resume=True)]
+        first.communicate()
+    assert all("another run is writing there" in refusal for refusal in refusals)
+    assert outcome(train.root / "run") == outcome(train("alone", steps=40))
+
+
+def test_a_stale_lock_keeps_no_run_out(train, tmp_path):
     (tmp_path / "run").mkdir()
-    with open(tmp_path / "run/.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "another run is writing there" in train.fails(overwrite=True)
+    (tmp_path / "run/.lock").touch()
     assert not (train() / ".lock").exists()
 
 
@@ -85,22 +95,35 @@ def test_a_folder_that_cannot_be_made_is_found_before_the_inputs_are_read(train)
     assert "rows.jsonl: cannot make the folder" in train.fails("rows.jsonl/run", model=train.root / "absent")
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any folder")
-def test_a_read_only_folder_is_found_before_the_inputs_are_read(train, tmp_path):
+def test_a_read_only_folder_is_found_before_the_inputs_are_read(isobit, train, tmp_path):
     (tmp_path / "run").mkdir(mode=0o555)
-    assert "cannot write there" in train.fails(model=tmp_path / "absent")
+    arguments = train.arguments("run", model=tmp_path / "absent")
+    assert "cannot write there" in isobit.fails(*arguments, unprivileged=True)
 
 
-def test_a_second_template_is_saved_and_removed_with_its_run(train, tmp_path):
+def test_a_read_only_run_can_be_verified_but_not_replaced(isobit, train):
+    run = train(save_every=2)
+    before = snapshot(run)
+    for path in (run, *run.rglob("*")):
+        path.chmod(0o555)
+    isobit("verify", run, unprivileged=True)
+    assert "cannot write there" in isobit.fails(*train.arguments("run", overwrite=True), unprivileged=True)
+    assert snapshot(run) == before
+
+
+def test_a_second_template_is_saved_merged_and_removed_with_its_run(train, tmp_path):
     model = shutil.copytree(train.model, tmp_path / "model")
-    second = "additional_chat_templates/tool_use.jinja"
-    (model / second).parent.mkdir()
-    for name in ("chat_template.jinja", second):
+    (model / TOOL_TEMPLATE).parent.mkdir()
+    for name in ("chat_template.jinja", TOOL_TEMPLATE):
         (model / name).write_text("{{ messages }}")
     run = train(model=model, save_every=1, keep_checkpoints=1)
-    assert (run / second).exists() and checkpoint_steps(run) == [4]
+    assert (run / TOOL_TEMPLATE).exists() and checkpoint_steps(run) == [4]
+    train.isobit("merge", "--model", train("lora", model=model, lora_rank=2), "--out", tmp_path / "merged")
+    assert (tmp_path / "merged" / TOOL_TEMPLATE).read_text() == "{{ messages }}"
+    replaced = train("replaced", model=model, chat_template=model / TOOL_TEMPLATE, save_every=1)
+    assert not list(replaced.rglob("additional_chat_templates"))
     train(overwrite=True)
-    assert not (run / second).parent.exists() and not (run / "checkpoints").exists()
+    assert not (run / TOOL_TEMPLATE).parent.exists() and not (run / "checkpoints").exists()
 
 
 def test_a_record_cannot_make_overwrite_remove_a_file_elsewhere(train):

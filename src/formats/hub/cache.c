@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <openssl/evp.h>
 #include <string.h>
 #include <sys/file.h>
@@ -69,9 +68,7 @@ bool iso_cache_rules_out(const iso_hub_cache *cache, const char *name)
 
 static iso_status write_with_folders(const char *path, const char *text)
 {
-    char parent[PATH_MAX];
-    ISO_TRY(iso_path_format(parent, "%s", path));
-    ISO_TRY(iso_make_folders(dirname(parent)));
+    ISO_TRY(iso_make_parents(path));
     return iso_write_file(path, text, strlen(text));
 }
 
@@ -142,14 +139,14 @@ static iso_status fetch_and_link(const iso_hub_cache *cache, iso_hub_client *cli
                                  const iso_remote_file *file)
 {
     char folder[PATH_MAX], blob[PATH_MAX], link[PATH_MAX], target[PATH_MAX];
-    ISO_TRY(iso_path_join(folder, cache->folder, "blobs"));
-    ISO_TRY(iso_make_folders(folder));
-    ISO_TRY(iso_path_join(blob, folder, file->etag));
+    ISO_TRY(iso_path_format(blob, "%s/blobs/%s", cache->folder, file->etag));
+    ISO_TRY(iso_make_parents(blob));
     ISO_TRY(fetch_blob(client, file, blob));
+
     ISO_TRY(iso_cache_snapshot(cache, folder));
-    ISO_TRY(iso_make_folders(folder));
     ISO_TRY(iso_path_join(link, folder, file->name));
-    ISO_TRY(iso_path_join(target, "../../blobs", file->etag));
+    ISO_TRY(iso_make_parents(link));
+    ISO_TRY(iso_path_format(target, "%s../../blobs/%s", strchr(file->name, '/') ? "../" : "", file->etag));
     if (iso_is_file(link))
         return ISO_OK;
     ISO_TRY(iso_remove_file(link));

@@ -153,14 +153,16 @@ static iso_status refusal(const iso_hub_client *client, const char *revision, lo
 
 static iso_status make_url(iso_hub_client *client, const char *revision, iso_remote_file *file)
 {
+    const char *slash = strrchr(file->name, '/'), *last = slash ? slash + 1 : file->name;
     char *safe_revision = curl_easy_escape(client->curl, revision, 0);
-    char *safe_name = curl_easy_escape(client->curl, file->name, 0);
-    const iso_status status = safe_revision && safe_name
-                                  ? iso_path_format(file->url, "%s/%s/resolve/%s/%s", client->endpoint,
-                                                    client->repository, safe_revision, safe_name)
-                                  : iso_no_memory();
+    char *safe_last = curl_easy_escape(client->curl, last, 0);
+    const iso_status status =
+        safe_revision && safe_last
+            ? iso_path_format(file->url, "%s/%s/resolve/%s/%.*s%s", client->endpoint, client->repository,
+                              safe_revision, (int)(last - file->name), file->name, safe_last)
+            : iso_no_memory();
     curl_free(safe_revision);
-    curl_free(safe_name);
+    curl_free(safe_last);
     return status;
 }
 
@@ -291,7 +293,7 @@ iso_status iso_hub_download(iso_hub_client *client, const iso_remote_file *file,
         return iso_system_failure("write", path);
     self.held = lseek(fileno(self.stream), 0, SEEK_END);
     const iso_status status = file->size < 0 || self.held < file->size ? transfer_rest(&self) : ISO_OK;
-    if (fflush(self.stream) || fsync(fileno(self.stream)))
+    if (!self.write_error && (fflush(self.stream) || fsync(fileno(self.stream))))
         self.write_error = errno;
     fclose(self.stream);
     errno = self.write_error;

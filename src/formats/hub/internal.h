@@ -37,7 +37,7 @@ typedef struct {
 } iso_hub_client;
 
 typedef struct {
-    const char *name;
+    const char *name; /* a plain name, or a side file's, which may be one folder down */
     char url[PATH_MAX];
     bool exists;
     char commit[ISO_COMMIT_DIGITS + 1]; /* may be empty if the file does not exist */

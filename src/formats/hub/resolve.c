@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "formats/adapter.h"
-#include "formats/config.h"
+#include "formats/side_files.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
@@ -44,30 +44,56 @@ static bool has(const resolver *self, const char *name)
     return iso_cache_has(&self->cache, name);
 }
 
+/* A hub that fails the first request counts as unavailable. */
+static iso_status ask(resolver *self, const char *revision, const char *name, iso_remote_file *file)
+{
+    const iso_status status = iso_hub_describe(&self->client, revision, name, file);
+    if (status && !self->answered) {
+        go_without_hub(self, status, iso_error_message());
+        return ISO_OK;
+    }
+    self->answered = true;
+    return status;
+}
+
+/* Brings a file that the hub has described into the snapshot. */
+static iso_status take(resolver *self, const iso_remote_file *file)
+{
+    if (self->unavailable || has(self, file->name))
+        return ISO_OK;
+    if (file->exists)
+        return iso_cache_fetch(&self->cache, &self->client, file);
+    /* The mark only saves asking again, so a read-only cache does without it. */
+    if (*self->cache.commit)
+        iso_cache_note_absent(&self->cache, file->name);
+    return ISO_OK;
+}
+
+/* Moves a branch or a tag to the commit that it has on the hub, which names that along with any file. */
+static iso_status follow_revision(resolver *self)
+{
+    iso_remote_file file;
+    if (self->unavailable || iso_is_hex(self->revision, ISO_COMMIT_DIGITS))
+        return ISO_OK;
+    ISO_TRY(ask(self, self->revision, "config.json", &file));
+    if (!self->unavailable && *file.commit)
+        memcpy(self->cache.commit, file.commit, sizeof file.commit);
+    return take(self, &file);
+}
+
 /* Brings a file into the snapshot if the repository has it and the hub is available. */
 static iso_status want(resolver *self, const char *name)
 {
     iso_hub_cache *cache = &self->cache;
     if (self->unavailable || has(self, name) || iso_cache_rules_out(cache, name))
         return ISO_OK;
+
     /* Asking for the commit, once it is known, keeps all files of one version. */
     iso_remote_file file;
-    const iso_status status =
-        iso_hub_describe(&self->client, *cache->commit ? cache->commit : self->revision, name, &file);
-    if (status && !self->answered) {
-        go_without_hub(self, status, iso_error_message());
-        return ISO_OK;
-    }
-    ISO_TRY(status);
-    self->answered = true;
-    if (!*cache->commit)
+    ISO_TRY(ask(self, *cache->commit ? cache->commit : self->revision, name, &file));
+    if (!self->unavailable && !*cache->commit)
         memcpy(cache->commit, file.commit, sizeof cache->commit);
-    if (file.exists)
-        return iso_cache_fetch(cache, &self->client, &file);
-    /* The mark only saves asking again, so a read-only cache does without it. */
-    if (*cache->commit)
-        iso_cache_note_absent(cache, name);
-    return ISO_OK;
+    return take(self, &file);
 }
 
 static iso_status lacks(const resolver *self, const char *name)
@@ -117,6 +143,7 @@ static iso_status want_weights(resolver *self)
 
 static iso_status gather(resolver *self)
 {
+    ISO_TRY(follow_revision(self));
     ISO_TRY(want(self, "config.json"));
     if (!has(self, "config.json"))
         ISO_TRY(want(self, ISO_ADAPTER_CONFIG));
@@ -130,27 +157,42 @@ static iso_status gather(resolver *self)
     return any ? ISO_OK : lacks(self, "config.json");
 }
 
+static const char *pinned(const iso_hub_options *options, const char *repository, const char *revision)
+{
+    char name[sizeof options->pins->name];
+    const bool fits = snprintf(name, sizeof name, "%s@%s", repository, revision) < (int)sizeof name;
+    for (int i = 0; fits && i < options->pin_count; i++)
+        if (!strcmp(options->pins[i].name, name))
+            return options->pins[i].commit;
+    return revision;
+}
+
 static iso_status resolve_name(resolver *self, const char *name, iso_location *location)
 {
     const char *at = strchr(name, '@');
     char owner[PATH_MAX];
     ISO_TRY(iso_path_format(self->repository, "%.*s", (int)strcspn(name, "@"), name));
-    self->revision = at ? at + 1 : "main";
+    self->revision = pinned(&self->client.options, self->repository, at ? at + 1 : "main");
     if (count_parts(self->repository) != 2 || !count_parts(self->revision))
         return iso_fail(
             ISO_INVALID,
             "there is no such folder, and a hub name looks like owner/model or owner/model@revision");
     ISO_TRY(iso_cache_open(&self->cache, self->repository, self->revision));
-    const bool commit_was_known = *self->cache.commit;
+    const iso_hub_cache before = self->cache;
     /* A slip in a local path must not fetch a stranger's model of that name. */
     ISO_TRY(iso_path_format(owner, "%.*s", (int)strcspn(name, "/"), name));
-    if (!at && !commit_was_known && iso_is_folder(owner))
+    if (!at && !*before.commit && iso_is_folder(owner))
         return iso_fail(ISO_INVALID, "there is no such folder in %s; for the hub's model, write %s@main",
                         owner, name);
     if (iso_hub_offline())
         go_without_hub(self, ISO_IO, "HF_HUB_OFFLINE forbids downloads");
-    ISO_TRY(gather(self));
-    if (!commit_was_known)
+    const iso_status status = gather(self);
+    const bool moved = strcmp(before.commit, self->cache.commit) != 0;
+    if (status && moved && *before.commit)
+        return iso_fail(status, "%s; the cache has an older version, which is %s@%s", iso_error_message(),
+                        self->repository, before.commit);
+    ISO_TRY(status);
+    if (moved)
         ISO_TRY(iso_cache_set_revision(&self->cache, self->revision));
     memcpy(location->commit, self->cache.commit, sizeof location->commit);
     return iso_cache_snapshot(&self->cache, location->folder);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "formats/json.h"
+#include "formats/side_files.h"
 #include "formats/template/conversation.h"
 
 #define SETTINGS_FILE "chat_settings.json"
@@ -207,18 +208,23 @@ json_t *iso_chat_settings(const iso_chat *chat)
     return json_pack("{sO ss}", "chat_template_kwargs", chat->arguments, "date", date);
 }
 
+static iso_status save_template(const iso_text *source, const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    if (!source->items)
+        return iso_remove_inside(folder, name);
+    ISO_TRY(iso_path_join(path, folder, name));
+    ISO_TRY(iso_make_parents(path));
+    return iso_write_file(path, source->items, source->count);
+}
+
 iso_status iso_chat_save(const iso_chat *chat, const char *folder)
 {
     if (!iso_chat_has_template(chat))
         return ISO_OK;
     char path[PATH_MAX];
-    ISO_TRY(iso_path_join(path, folder, chat->variants[TOOL_USE].source.items ? ISO_EXTRA_TEMPLATES : ""));
-    ISO_TRY(iso_make_folders(path));
-    for (int which = 0; which < VARIANTS; which++) {
-        const iso_text *source = &chat->variants[which].source;
-        ISO_TRY(iso_path_join(path, folder, variant_files[which]));
-        ISO_TRY(source->items ? iso_write_file(path, source->items, source->count) : iso_remove_file(path));
-    }
+    for (int which = 0; which < VARIANTS; which++)
+        ISO_TRY(save_template(&chat->variants[which].source, folder, variant_files[which]));
     ISO_TRY(iso_path_join(path, folder, SETTINGS_FILE));
     json_t *settings = iso_chat_settings(chat);
     const iso_status status = settings ? iso_json_save(path, settings) : iso_no_memory();

@@ -35,10 +35,6 @@ iso_status iso_chat_example(const iso_chat *chat, const iso_tokenizer *tokenizer
 iso_status iso_mark_answers(const iso_chat *chat, const iso_conversation *conversation,
                             const iso_rendering *rendering, const bool *trained, uint8_t *is_target);
 
-/* Inside a model's folder. */
-#define ISO_EXTRA_TEMPLATES "additional_chat_templates"
-#define ISO_TOOL_TEMPLATE (ISO_EXTRA_TEMPLATES "/tool_use.jinja")
-
 /* A new object with the arguments and the date that the template sees; NULL if memory runs out. */
 json_t *iso_chat_settings(const iso_chat *chat);
 
