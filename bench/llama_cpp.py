@@ -73,8 +73,9 @@ def seeded(shape: Path, dtype: str, cache: Path) -> Path:
         return path
     config, kind = json.loads(text), gguf.GGMLQuantizationType[dtype.upper()]
     width, ffn = config["hidden_size"], config["intermediate_size"]
-    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
+    head = config.get("head_dim", width // config["num_attention_heads"])
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path.with_suffix(".partial"), config["model_type"])
     # llama-server needs a vocabulary, though any will do.
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     writer.add_tokenizer_model("llama")
@@ -86,24 +87,29 @@ def seeded(shape: Path, dtype: str, cache: Path) -> Path:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head)
+    writer.add_value_length(head)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     layer = {
-        "attn_q": (width, width),
+        "attn_q": (queries, width),
         "attn_k": (keys, width),
         "attn_v": (keys, width),
-        "attn_output": (width, width),
+        "attn_output": (width, queries),
     }
     layer |= {"ffn_gate": (ffn, width), "ffn_up": (ffn, width), "ffn_down": (width, ffn)}
-    matrices, norms = {"token_embd": (config["vocab_size"], width)}, ["output_norm"]
+    layer_norms = {"attn_norm": width, "ffn_norm": width}
+    if config["model_type"] == "qwen3":
+        layer_norms |= {"attn_q_norm": head, "attn_k_norm": head}
+    matrices, norms = {"token_embd": (config["vocab_size"], width)}, {"output_norm": width}
     for n in range(config["num_hidden_layers"]):
         matrices |= {f"blk.{n}.{name}": size for name, size in layer.items()}
-        norms += [f"blk.{n}.attn_norm", f"blk.{n}.ffn_norm"]
+        norms |= {f"blk.{n}.{name}": size for name, size in layer_norms.items()}
     chance = np.random.default_rng(0)
     for name, (rows, cols) in matrices.items():
         some = gguf.quantize(chance.normal(0, 0.02, (64, cols)).astype(np.float32), kind)
         writer.add_tensor(f"{name}.weight", np.resize(some, (rows, some.shape[1])), raw_dtype=kind)
-    for name in norms:
-        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    for name, size in norms.items():
+        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
