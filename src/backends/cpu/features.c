@@ -20,6 +20,15 @@ static bool apple_has(const char *name)
 
 #define HAS_DOTPROD (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
 #define HAS_I8MM (getauxval(AT_HWCAP2) & HWCAP2_I8MM)
+#elif defined(__x86_64__)
+#include <cpuid.h>
+
+/* Older compilers have no name for it in __builtin_cpu_supports. */
+__attribute__((unused)) static bool has_avxvnni(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI;
+}
 #endif
 
 /* Lets the tests reach, on one processor, the kernels that others would get. */
@@ -37,6 +46,7 @@ iso_status iso_choose_kernels(iso_isa isa, iso_kernel_set *set)
     const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni") && allowed("vnni");
+    const bool winograd = __builtin_cpu_is("amd") && allowed("winograd");
 #elif defined(__aarch64__)
     const bool dotprod = HAS_DOTPROD && allowed("dotprod");
 #endif
@@ -44,9 +54,10 @@ iso_status iso_choose_kernels(iso_isa isa, iso_kernel_set *set)
     const iso_kernel_set sets[] = {
 #if defined(ISO_REFERENCE_ONLY)
 #elif defined(__x86_64__)
-        {ISO_ISA_AVX512, "avx512", &iso_kernels_vnni, vnni, __builtin_cpu_is("amd") && allowed("winograd")},
+        {ISO_ISA_AVX512, "avx512", &iso_kernels_vnni, vnni, winograd},
         {ISO_ISA_AVX512, "avx512 without vnni", &iso_kernels_avx512, avx512},
-        {ISO_ISA_AVX2, "avx2", &iso_kernels_avx2, avx2},
+        {ISO_ISA_AVX2, "avx2 with vnni", &iso_kernels_avxvnni, avx2 && has_avxvnni() && allowed("vnni")},
+        {ISO_ISA_AVX2, "avx2", &iso_kernels_avx2, avx2, winograd},
 #elif defined(__aarch64__)
         {ISO_ISA_NEON, "neon with i8mm", &iso_kernels_i8mm, dotprod && HAS_I8MM && allowed("i8mm")},
         {ISO_ISA_NEON, "neon with dotprod", &iso_kernels_dotprod, dotprod},

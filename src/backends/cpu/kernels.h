@@ -54,7 +54,7 @@ typedef struct {
     iso_kernel ops[ISO_OP_COUNT];
 } iso_kernel_table;
 
-extern const iso_kernel_table iso_kernels_avx2, iso_kernels_avx512, iso_kernels_vnni;
+extern const iso_kernel_table iso_kernels_avx2, iso_kernels_avxvnni, iso_kernels_avx512, iso_kernels_vnni;
 extern const iso_kernel_table iso_kernels_neon, iso_kernels_dotprod, iso_kernels_i8mm;
 
 /* Every worker has a few tiles of scratch. Their odd stride spreads a column over the cache's sets. */

@@ -19,6 +19,10 @@ static const struct {
     {"no_dotprod", {.isa = ISO_ISA_NEON, .threads = 1}, "dotprod", 1 << ISO_MATH_X8},
 #else
     {"avx2", {.isa = ISO_ISA_AVX2, .threads = 1}},
+    {"plain_avx2",
+     {.isa = ISO_ISA_AVX2, .threads = 2},
+     "vnni winograd",
+     1 << ISO_MATH_X16 | 1 << ISO_MATH_X8},
     {"avx512", {.isa = ISO_ISA_AVX512, .threads = 3}},
     {"no_winograd", {.isa = ISO_ISA_AVX512, .threads = 2}, "winograd", 1 << ISO_MATH_X16},
     {"no_vnni", {.isa = ISO_ISA_AVX512, .threads = 2}, "vnni", 1 << ISO_MATH_X16 | 1 << ISO_MATH_X8},

@@ -32,7 +32,11 @@ typedef struct {
 
 V_INLINE void fetch_due(fetcher *ahead, int rounds)
 {
-    for (ahead->due += rounds * ahead->step; ahead->at < ahead->due; ahead->at += LINE_BYTES)
+    ahead->due += rounds * ahead->step;
+    if (STREAMED_PAGES > 1 && !ahead->a)
+        for (; ahead->at < ahead->due; ahead->at += STREAMED_PAGES * LINE_BYTES)
+            fetch_streamed(ahead->at);
+    for (; ahead->at < ahead->due; ahead->at += LINE_BYTES)
         __builtin_prefetch(ahead->at);
 }
 

@@ -3,7 +3,7 @@
 #ifndef ISO_CPU_FETCH_H
 #define ISO_CPU_FETCH_H
 
-#include "backends/cpu/layout.h"
+#include "simd.h"
 
 enum { LINE_BYTES = 64, MOST_STRIPES = 16, FETCH = 8 /* lines for each row of a pass over a tile */ };
 
@@ -32,6 +32,17 @@ static inline void fetch_lines(const void *from, size_t words, bool writes)
     else
         for (; at < end; at += LINE_BYTES)
             __builtin_prefetch(at, 0, 2);
+}
+
+/* Fetches STREAMED_PAGES lines of a long stream, one from each of the next few pages. Some cores read
+ * faster that way than page by page. */
+V_INLINE void fetch_streamed(const void *at)
+{
+    enum { PAGE = 4096, SPAN = STREAMED_PAGES * PAGE };
+    const char *ahead = (const char *)at + SPAN - PAGE;
+    const size_t place = (uintptr_t)ahead % SPAN;
+    UNROLLED (int page = 0; page < STREAMED_PAGES; page++)
+        __builtin_prefetch(ahead - place + place / STREAMED_PAGES + page * PAGE);
 }
 
 /* Fetches whole runs from the list's end until `lines` lines are on their way. */

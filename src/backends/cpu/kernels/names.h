@@ -12,6 +12,8 @@
 #define ISA(name) name##_vnni
 #elif defined(__AVX512F__)
 #define ISA(name) name##_avx512
+#elif defined(__AVXVNNI__)
+#define ISA(name) name##_avxvnni
 #else
 #define ISA(name) name##_avx2
 #endif

@@ -50,22 +50,16 @@ void iso_write_block(const iso_panels *p, int panel, int block, const wide_block
     }
 }
 
-/* Sixteen words of sixteen lanes, short of their exceptions. */
-V_INLINE void widen_group(const iso_word *from, bool streams, vec words[ISO_LANES])
+/* Word i of a group, short of its exceptions, in the top bits of each int16. The spare bits hold anything. */
+V_INLINE vec raised_word(const iso_word *group, int i)
 {
-    vec stored[ISO_NARROW_BITS];
-    UNROLLED (int i = 0; i < ISO_NARROW_BITS; i++) {
-        if (streams)
-            __builtin_prefetch(from + i * ISO_LANES + WEIGHTS_AHEAD);
-        stored[i] = v_load(from + i * ISO_LANES);
-        words[i] = v_shift_halves_right(stored[i], SPARE);
-    }
-    UNROLLED (int m = 0; m < SPARE; m++) {
-        const vec top =
-            merge(0xf800, v_shift_halves_left(stored[2 * m], 11), v_shift_halves_left(stored[2 * m + 1], 6));
-        words[ISO_NARROW_BITS + m] =
-            v_shift_halves_right(merge(32, v_shift_halves_left(stored[10], SPARE - m), top), SPARE);
-    }
+    if (i < ISO_NARROW_BITS)
+        return v_load(group + i * ISO_LANES);
+    const int m = i - ISO_NARROW_BITS;
+    const vec high = v_shift_halves_left(v_load(group + 2 * m * ISO_LANES), 11);
+    const vec middle = v_shift_halves_left(v_load(group + (2 * m + 1) * ISO_LANES), 6);
+    const vec low = v_shift_halves_left(v_load(group + 10 * ISO_LANES), SPARE - m);
+    return v_or(v_or(high, v_and(middle, halves(0x07c0))), v_and(low, halves(32)));
 }
 
 /* Bounded, because `compare` also exports packs that are yet to be written. */
@@ -101,11 +95,9 @@ const iso_word *iso_read_block(const iso_panels *p, int panel, int block, int fi
     if (!p->narrow)
         return from;
     for (int group = first / 8; group < end / 8; group++) {
-        vec words[ISO_LANES];
         iso_word *to = wide + group / 2 * ISO_LANES * ISO_PANEL + group % 2 * ISO_LANES;
-        widen_group(from + ISO_LANES + group * GROUP_WORDS, false, words);
         UNROLLED (int i = 0; i < ISO_LANES; i++, to += ISO_PANEL)
-            v_store(to, words[i]);
+            v_store(to, v_shift_halves_right(raised_word(from + ISO_LANES + group * GROUP_WORDS, i), SPARE));
     }
     if (end - first > ISO_LANES)
         fetch_next_spill(p, panel, block);
@@ -120,22 +112,28 @@ void iso_multiply_narrow(const iso_panels *p, int panel, int block, const iso_wo
 {
     const iso_exceptions list = iso_exceptions_of(p, panel, block);
     const iso_word *from = iso_panel_block(p, panel, block) + ISO_LANES;
-    __builtin_prefetch(from + WEIGHTS_AHEAD - ISO_LANES);
+    fetch_streamed(from + WEIGHTS_AHEAD - ISO_LANES);
     fetch_next_spill(p, panel, block);
-    vec sums[2][2] = {{v_zero(), v_zero()}, {v_zero(), v_zero()}};
     int32_t lacks[ISO_PANEL] = {0};
     for (int i = 0, count = count_of(list); i < count; i++) {
         const int exception = *iso_exception(list, i), place = place_of(exception);
         lacks[place / 2 % ISO_PANEL] +=
             lack_of(exception) * (int16_t)((const iso_half *)row)[place / (2 * ISO_PANEL) * 2 + place % 2];
     }
-    for (int first = 0; first < iso_block_words(p, block); first += ISO_LANES)
-        UNROLLED (int half = 0; half < 2; half++, from += GROUP_WORDS) {
-            vec words[ISO_LANES];
-            widen_group(from, true, words);
-            UNROLLED (int i = 0; i < ISO_LANES; i++)
-                sums[half][i % 2] = v_dot(sums[half][i % 2], v_set_int(row[first + i]), words[i]);
-        }
-    UNROLLED (int half = 0; half < 2; half++)
-        parts[half] = v_add_int(v_add_int(sums[half][0], sums[half][1]), v_load(lacks + half * ISO_LANES));
+    /* The words stay raised, as 32 times a sum still fits an int32. */
+    vec sums[2][MICRO_VECS] = {0};
+    for (int first = 0; first < iso_block_words(p, block); first += ISO_LANES, from += 2 * GROUP_WORDS)
+        UNROLLED (int i = 0; i < ISO_LANES; i++)
+            UNROLLED (int half = 0; half < 2; half++) {
+                if (i < ISO_NARROW_BITS && (2 * i + half) % STREAMED_PAGES == 0)
+                    fetch_streamed(from + (2 * i + half) * ISO_LANES + WEIGHTS_AHEAD);
+                const vec word = raised_word(from + half * GROUP_WORDS, i);
+                sums[half][i % MICRO_VECS] = v_dot(sums[half][i % MICRO_VECS], v_set_int(row[first + i]),
+                                                   i < ISO_NARROW_BITS ? v_and(word, halves(0xffe0)) : word);
+            }
+    UNROLLED (int half = 0; half < 2; half++) {
+        UNROLLED (int j = 1; j < MICRO_VECS; j++)
+            sums[half][0] = v_add_int(sums[half][0], sums[half][j]);
+        parts[half] = v_add_int(v_shift_right_signed(sums[half][0], SPARE), v_load(lacks + half * ISO_LANES));
+    }
 }

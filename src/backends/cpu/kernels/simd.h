@@ -2,6 +2,8 @@
  * written once. Besides the plain operations, each set's header gives those below. */
 /* clang-format off */
 /*   MICRO_ROWS x MICRO_VECS    the accumulators that fit its registers
+ *   HAS_WINOGRAD               whether some of its cores gain from winograd.h
+ *   STREAMED_PAGES             the pages from which decoding fetches weights side by side
  *   v_max                      a > b ? a : b, as iso_max
  *   v_less, v_at_most, v_equal all ones where it holds, and otherwise zeros
  *   v_load_some, v_store_some  the first `count` lanes, for any count; the rest load as zeros

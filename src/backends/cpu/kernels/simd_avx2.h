@@ -5,7 +5,7 @@ typedef struct {
     __m256 low, high;
 } vec;
 
-enum { MICRO_ROWS = 4, MICRO_VECS = 1 };
+enum { MICRO_ROWS = 4, MICRO_VECS = 1, STREAMED_PAGES = 4 };
 
 #define INTS(x) _mm256_castps_si256(x)
 #define BITS(x) _mm256_castsi256_ps(x)
@@ -156,6 +156,24 @@ V_INLINE vec v_if_less(vec a, vec b, vec then, vec otherwise)
                  _mm256_blendv_ps(otherwise.high, then.high, less.high)};
 }
 
+#ifdef __AVXVNNI__
+enum { HAS_WINOGRAD = 0 };
+
+V_INLINE __m256 dot_half(__m256 sum, __m256 a, __m256 b)
+{
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+V_INLINE __m256 dot_bytes_half(__m256 sum, __m256 a, __m256 b)
+{
+    const __m256i unsigned_b = _mm256_xor_si256(INTS(b), _mm256_set1_epi8(-128));
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_b), "x"(a));
+    return sum;
+}
+#else
+enum { HAS_WINOGRAD = 1 };
+
 /* With intrinsics, gcc 12 regroups the sums, and copies or spills the accumulators in every round. */
 V_INLINE __m256 dot_half(__m256 sum, __m256 a, __m256 b)
 {
@@ -165,20 +183,22 @@ V_INLINE __m256 dot_half(__m256 sum, __m256 a, __m256 b)
     return sum;
 }
 
+/* Pairs of products saturate unless the unsigned operand is at most 128. */
+V_INLINE __m256 dot_bytes_half(__m256 sum, __m256 a, __m256 b)
+{
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(INTS(b)), _mm256_sign_epi8(INTS(a), INTS(b)));
+    return dot_half(sum, BITS(pairs), BITS(_mm256_set1_epi16(1)));
+}
+#endif
+
 V_INLINE vec v_dot(vec sum, vec a, vec b)
 {
     return (vec){dot_half(sum.low, a.low, b.low), dot_half(sum.high, a.high, b.high)};
 }
 
-/* Pairs of products saturate unless the unsigned operand is at most 128. */
-V_INLINE __m256 byte_pairs(__m256 a, __m256 b)
-{
-    return BITS(_mm256_maddubs_epi16(_mm256_abs_epi8(INTS(b)), _mm256_sign_epi8(INTS(a), INTS(b))));
-}
-
 V_INLINE vec v_dot_bytes(vec sum, vec a, vec b)
 {
-    return v_dot(sum, (vec){byte_pairs(a.low, b.low), byte_pairs(a.high, b.high)}, v_set_int(0x10001));
+    return (vec){dot_bytes_half(sum.low, a.low, b.low), dot_bytes_half(sum.high, a.high, b.high)};
 }
 
 V_INLINE vec v_swap(vec a, int distance)

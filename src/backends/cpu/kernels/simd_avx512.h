@@ -3,7 +3,7 @@
 
 typedef __m512 vec;
 
-enum { MICRO_ROWS = 8, MICRO_VECS = 2 };
+enum { MICRO_ROWS = 8, MICRO_VECS = 2, HAS_WINOGRAD = 1, STREAMED_PAGES = 1 };
 
 #define INTS(x) _mm512_castps_si512(x)
 #define BITS(x) _mm512_castsi512_ps(x)

@@ -5,7 +5,7 @@ typedef struct {
     float32x4_t q0, q1, q2, q3;
 } vec;
 
-enum { MICRO_ROWS = 4, MICRO_VECS = 1 };
+enum { MICRO_ROWS = 4, MICRO_VECS = 1, HAS_WINOGRAD = 0, STREAMED_PAGES = 1 };
 
 /* Casts between vectors keep the bits. */
 #define FLOATS(x) ((float32x4_t)(x))

@@ -11,7 +11,6 @@
 
 /* In each strip, word w pairs with word w + 16 while w < PAIRS. */
 enum { PARTNER = ISO_STRIP_WORDS / 2, PAIRS = 11 };
-enum { HAS_WINOGRAD = MICRO_VECS > 1 }; /* it needs registers to spare */
 
 V_INLINE void winograd_step(const iso_word *a, int row_step, int word_step, const iso_word *b,
                             vec sums[MICRO_ROWS][MICRO_VECS])
