@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "arith/control.h"
+#include "arith/random.h"
 
 enum { MAX_CONTEXT = 1 << 24, MAX_ROWS = 2048 };
 
@@ -131,6 +132,11 @@ iso_status iso_engine_check(const iso_engine *engine, const iso_request *request
     return iso_check_ids(model, request->prompt, length);
 }
 
+static struct iso_tagged *bucket_of(iso_engine *e, uint64_t tag)
+{
+    return &e->by_tag[iso_hash((uint32_t)(tag ^ tag >> 32)) % ISO_TAG_BUCKETS];
+}
+
 iso_status iso_engine_submit(iso_engine *engine, const iso_request *request)
 {
     ISO_TRY(iso_engine_check(engine, request));
@@ -145,22 +151,22 @@ iso_status iso_engine_submit(iso_engine *engine, const iso_request *request)
         s->biases[i] = request->penalties.biases[i];
     s->request.penalties.biases = s->biases;
     TAILQ_INSERT_TAIL(&engine->waiting, s, in_queue);
+    struct iso_tagged *bucket = bucket_of(engine, request->tag);
+    LIST_INSERT_HEAD(bucket, s, by_tag);
     engine->stats.waiting++;
     const iso_status status = iso_extend(&s->ids, request->prompt, length);
     if (status)
-        iso_drop_sequence(engine, &engine->waiting, s);
+        iso_drop_sequence(engine, s);
     return status;
 }
 
 void iso_engine_cancel(iso_engine *engine, uint64_t tag)
 {
-    iso_queue *queues[] = {&engine->running, &engine->waiting};
-    for (size_t i = 0; i < 2; i++)
-        for (iso_sequence *s = TAILQ_FIRST(queues[i]), *next; s; s = next) {
-            next = TAILQ_NEXT(s, in_queue);
-            if (s->request.tag == tag)
-                iso_drop_sequence(engine, queues[i], s);
-        }
+    for (iso_sequence *s = LIST_FIRST(bucket_of(engine, tag)), *next; s; s = next) {
+        next = LIST_NEXT(s, by_tag);
+        if (s->request.tag == tag)
+            iso_drop_sequence(engine, s);
+    }
 }
 
 static iso_finish finish_of(const iso_model *model, const iso_sequence *s, const iso_event *event)
@@ -206,7 +212,7 @@ static void take_answers(iso_engine *e, iso_sequence *s, const iso_piece *piece,
     s->cached = ISO_MIN(piece->position + piece->count, (int)s->ids.count - 1);
     iso_offer_prefix(e, s, s->cached);
     if (finish)
-        iso_drop_sequence(e, &e->running, s);
+        iso_drop_sequence(e, s);
 }
 
 static iso_status run_pass(iso_engine *e)

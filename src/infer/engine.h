@@ -13,22 +13,26 @@ typedef struct iso_sequence {
     int next;   /* the position of the next event */
     int end;    /* the length at which it is done */
     int reused;
-    bool started;
+    bool started, runs;
     int guesses;     /* in this pass */
     int misses;      /* passes in a row in which the first guess was wrong */
     int last_hits;   /* right guesses in the last pass that had any */
     bool draft_lags; /* the draft model's cache lacks the last of the cached ids */
     TAILQ_ENTRY(iso_sequence) in_queue;
+    LIST_ENTRY(iso_sequence) by_tag;
     iso_token_value biases[];
 } iso_sequence;
 
 typedef TAILQ_HEAD(iso_queue, iso_sequence) iso_queue;
+
+enum { ISO_TAG_BUCKETS = 4096 };
 
 struct iso_engine {
     iso_engine_options options;
     iso_runner runner, draft; /* their caches have the same pages */
     iso_pages pages;
     iso_queue running, waiting; /* each from the oldest on, and all that run are older than all that wait */
+    LIST_HEAD(iso_tagged, iso_sequence) by_tag[ISO_TAG_BUCKETS]; /* so that cancelling walks no queue */
     iso_engine_stats stats;
 
     /* The pass under way. Each array has room for the most that run at once. */
@@ -39,8 +43,8 @@ struct iso_engine {
     ISO_ARRAY(iso_event) events;
 };
 
-/* Frees the sequence, which is in that queue. */
-void iso_drop_sequence(iso_engine *e, iso_queue *queue, iso_sequence *s);
+/* Frees the sequence. */
+void iso_drop_sequence(iso_engine *e, iso_sequence *s);
 void iso_drop_all(iso_engine *e);
 
 /* If the weights have changed, empties the cache, and has the running sequences start over. */

@@ -11,10 +11,12 @@ typedef struct {
     int rows, table_size;
 } room;
 
-void iso_drop_sequence(iso_engine *e, iso_queue *queue, iso_sequence *s)
+void iso_drop_sequence(iso_engine *e, iso_sequence *s)
 {
+    iso_queue *queue = s->runs ? &e->running : &e->waiting;
     TAILQ_REMOVE(queue, s, in_queue);
-    --*(queue == &e->running ? &e->stats.running : &e->stats.waiting);
+    LIST_REMOVE(s, by_tag);
+    --*(s->runs ? &e->stats.running : &e->stats.waiting);
     iso_pages_release(&e->pages, &s->pages);
     free(s->pages.table.items);
     free(s->ids.items);
@@ -27,6 +29,7 @@ static void send_back_youngest(iso_engine *e)
     iso_sequence *s = TAILQ_LAST(&e->running, iso_queue);
     TAILQ_REMOVE(&e->running, s, in_queue);
     TAILQ_INSERT_HEAD(&e->waiting, s, in_queue);
+    s->runs = false;
     e->stats.running--, e->stats.waiting++;
     iso_pages_release(&e->pages, &s->pages);
 }
@@ -37,7 +40,7 @@ void iso_drop_all(iso_engine *e)
         send_back_youngest(e);
     for (iso_sequence *s = TAILQ_FIRST(&e->waiting), *next; s; s = next) {
         next = TAILQ_NEXT(s, in_queue);
-        iso_drop_sequence(e, &e->waiting, s);
+        iso_drop_sequence(e, s);
     }
 }
 
@@ -132,6 +135,7 @@ static iso_status admit(iso_engine *e, iso_sequence *s, bool *admitted)
     }
     TAILQ_REMOVE(&e->waiting, s, in_queue);
     TAILQ_INSERT_TAIL(&e->running, s, in_queue);
+    s->runs = true;
     e->stats.running++, e->stats.waiting--;
     s->cached = s->pages.named * ISO_RUN;
     s->draft_lags = false;

@@ -1,6 +1,7 @@
 /* A request's events depend on the request alone, whatever else the engine does.
  * Usage: [ISOBIT_TEST_BACKEND=cuda] test_engine [pattern of names] */
 #include <stdlib.h>
+#include <time.h>
 
 #include "arith/random.h"
 #include "base/array.h"
@@ -302,13 +303,30 @@ static void bad_requests_are_refused(void **state)
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
+static void cancelling_costs_no_more_in_a_long_queue(void **state)
+{
+    (void)state;
+    enum { WAITING = 50000 };
+    iso_engine *engine = open_engine((iso_engine_options){CONTEXT});
+    const clock_t start = clock();
+    for (uint64_t i = 0; i < WAITING; i++)
+        expect_ok(iso_engine_submit(engine, &(iso_request){prompts[0], 1, 1, .tag = i << 16}));
+    const clock_t submitting = clock() - start;
+    for (uint64_t i = 0; i < WAITING; i++)
+        iso_engine_cancel(engine, i << 16);
+    assert_true(clock() - start < 50 * submitting + CLOCKS_PER_SEC / 2);
+    assert_int_equal(iso_engine_describe(engine).waiting, 0);
+    iso_engine_close(engine);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
+
         TEST(company_changes_nothing),       TEST(a_full_cache_changes_nothing),
         TEST(a_draft_model_changes_nothing), TEST(choices_share_their_prompt),
         TEST(an_update_clears_the_cache),    TEST(the_adapter_switches_off),
-        TEST(bad_requests_are_refused),
+        TEST(bad_requests_are_refused),      TEST(cancelling_costs_no_more_in_a_long_queue),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
