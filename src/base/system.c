@@ -75,38 +75,15 @@ FILE *iso_open_sink(iso_sink *sink)
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-/* Word number `word` of the file's first line that starts with `prefix`; 0 if it is no number. */
-static size_t system_number(const char *path, const char *prefix, int word)
-{
-    FILE *file = fopen(path, "r");
-    size_t number = 0;
-    for (char line[256]; file && !number && fgets(line, sizeof line, file);) {
-        if (strncmp(line, prefix, strlen(prefix)) != 0)
-            continue;
-        char *at = line + strlen(prefix);
-        for (int i = 0; i <= word; i++)
-            number = strtoull(at, &at, 10);
-    }
-    if (file)
-        fclose(file);
-    return number;
-}
-
-/* A container's limits lie in the files of the second version of control groups, or else of the first. */
-static size_t group_number(const char *second, int word, const char *first)
-{
-    const size_t number = system_number(second, "", word);
-    return number ? number : system_number(first, "", 0);
-}
+#include "base/cgroup.h"
 
 int iso_host_cores(void)
 {
     cpu_set_t allowed;
     const size_t cores =
         sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-    const size_t quota = group_number("/sys/fs/cgroup/cpu.max", 0, "/sys/fs/cgroup/cpu/cpu.cfs_quota_us");
-    const size_t period = group_number("/sys/fs/cgroup/cpu.max", 1, "/sys/fs/cgroup/cpu/cpu.cfs_period_us");
-    return (int)(quota && period ? ISO_MIN(cores, (quota - 1) / period + 1) : cores);
+    const size_t quota = iso_read_cgroups("").cores;
+    return (int)ISO_MIN(cores, quota);
 }
 
 int iso_first_core(void)
@@ -126,15 +103,12 @@ static size_t left_under(size_t limit, size_t used, size_t otherwise)
 
 size_t iso_host_free_bytes(void)
 {
-    size_t bytes = left_under(system_number("/proc/meminfo", "MemAvailable:", 0) * 1024, 0, SIZE_MAX);
-    bytes = left_under(
-        group_number("/sys/fs/cgroup/memory.max", 0, "/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-        system_number("/sys/fs/cgroup/memory.stat", "anon ", 0) +
-            system_number("/sys/fs/cgroup/memory/memory.stat", "total_rss ", 0),
-        bytes);
+    size_t bytes = iso_read_cgroups("").free_bytes;
+    bytes = left_under(iso_system_number("/proc", "meminfo", "MemAvailable:", 0) * 1024, 0, bytes);
     struct rlimit space;
     if (!getrlimit(RLIMIT_AS, &space))
-        bytes = left_under(space.rlim_cur, system_number("/proc/self/status", "VmSize:", 0) * 1024, bytes);
+        bytes =
+            left_under(space.rlim_cur, iso_system_number("/proc/self", "status", "VmSize:", 0) * 1024, bytes);
     return bytes;
 }
 
