@@ -16,6 +16,7 @@ typedef struct {
     int vocabulary, width, ffn_width, layers, heads, kv_heads, head_size;
     int longest_prompt;
     const char *more;
+    iso_lora_options lora;
     iso_math math;
 } shape;
 
@@ -31,6 +32,34 @@ static const shape shapes[] = {
     {"more_heads_than_processors", "llama", 700, 64, 64, 1, 200, 200, 64, 600, ""},
     {"wide_heads_in_a_window", "mistral", 700, 64, 64, 2, 7, 1, 128, 1500, ", 'sliding_window': 1400"},
     {"other_heads", "llama", 131, 75, 53, 2, 6, 2, 10, 150, ""},
+    {"heads_of_80", "qwen3", 700, 128, 256, 2, 14, 2, 80, 600, ""},
+    {"heads_of_100", "mistral", 700, 128, 256, 2, 3, 3, 100, 300, ", 'sliding_window': 200"},
+    {"heads_of_160", "llama", 700, 64, 64, 1, 2, 1, 160, 70, ""},
+    {"adapter", "qwen3", 700, 256, 2200, 2, 4, 2, 64, 130, "", {16}},
+    {"deep_adapter",
+     "llama",
+     700,
+     200,
+     300,
+     2,
+     4,
+     2,
+     64,
+     70,
+     ", 'attention_bias': true, 'mlp_bias': true",
+     {72, 72}},
+    {"adapted_ends",
+     "llama",
+     700,
+     128,
+     256,
+     1,
+     2,
+     2,
+     64,
+     70,
+     "",
+     {3, .targets = "embed_tokens,up_proj,lm_head"}},
     {"long_context", "llama", 700, 64, 64, 1, 2, 1, 64, 17000, ""},
     {"many_runs_for_each_block", "llama", 700, 64, 64, 3, 32, 32, 128, 1700, ""},
 };
@@ -49,6 +78,27 @@ static bool keep(void *context, const iso_event *event)
     return true;
 }
 
+/* A new adapter's second factors are zeros. */
+static void fill_factors(iso_model *model)
+{
+    iso_backend *backend = model->runtime->backend;
+    expect_ok(iso_model_load(model));
+    for (iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++) {
+        if (!(p->roles & ISO_FACTOR_B))
+            continue;
+        const int count = p->rows * p->cols;
+        float *values = test_malloc(count * sizeof *values);
+        for (int i = 0; i < count; i++)
+            values[i] = (float)(int32_t)iso_hash(count + i) * 0x1p-33f;
+        iso_buffer buffer;
+        expect_ok(iso_buffer_allocate(model->runtime, count * sizeof *values, &buffer));
+        expect_ok(backend->upload(backend, buffer.data, values, count * sizeof *values));
+        expect_ok(iso_pack_from(model, p, ISO_F32, &buffer.data));
+        iso_buffer_free(model->runtime, &buffer);
+        test_free(values);
+    }
+}
+
 static iso_model *open_model(const shape *s, iso_device device)
 {
     iso_runtime *runtime;
@@ -64,8 +114,9 @@ static iso_model *open_model(const shape *s, iso_device device)
                  s->family, s->vocabulary, s->width, s->ffn_width, s->layers, s->heads, s->kv_heads,
                  s->head_size, s->more);
     iso_model *model;
-    expect_ok(iso_model_open(runtime, scratch_folder(), &(iso_model_options){.math = s->math, .init = true},
-                             &model));
+    const iso_model_options options = {.math = s->math, .init = true, .lora = s->lora};
+    expect_ok(iso_model_open(runtime, scratch_folder(), &options, &model));
+    fill_factors(model);
     return model;
 }
 

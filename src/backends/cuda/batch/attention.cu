@@ -46,22 +46,23 @@ __device__ void start_copy_if(bool exists, uint4 *to, const uint4 *from)
 
 /* A warp's memory holds in turn a page's keys, its values and its result. Piece p (of 16 bytes) of a token
  * lies at place p ^ (token % 8), and other rows are padded, to spread them over the banks. */
-template <int SIZE> struct page_memory {
+template <int ROOM> struct page_memory {
     union {
-        uint4 tokens[ISO_RUN][SIZE / 8];
-        float mixes[LINES][SIZE + 8];
+        uint4 tokens[ISO_RUN][ROOM / 8];
+        float mixes[LINES][ROOM + 8];
     };
     float scales[2][ISO_RUN]; /* of the keys and of the values */
     run_summary summaries[LINES];
 };
 
 template <int SIZE> struct workspace {
-    static constexpr int PIECES = SIZE / 4; /* of a line, each of which one thread joins */
-    __half queries[LINES][SIZE + 8];
+    static constexpr int ROOM = room_for(SIZE);
+    static constexpr int PIECES = ROOM / 4; /* of a line, each of which one thread joins */
+    __half queries[LINES][ROOM + 8];
     float scales[LINES];
     float4 o[LINES * PIECES];
     iso_softmax softmaxes[LINES * PIECES];
-    alignas(128) page_memory<SIZE> of_warp[1]; /* as many as there are */
+    alignas(128) page_memory<ROOM> of_warp[1]; /* as many as there are */
 };
 
 struct task {
@@ -109,18 +110,21 @@ __device__ task find_task(const attention_job &job)
 /* One warp's work on one page. A lane has lines `quad` and `quad` + 8, and of each tile of 8 keys the two
  * from 2 * `place` on. */
 template <int SIZE> struct page_reader {
+    static constexpr int ROOM = room_for(SIZE);
+
     const attention_job &job;
     const task &t;
     const workspace<SIZE> &w;
-    page_memory<SIZE> &own;
+    page_memory<ROOM> &own;
     int page, start;
     const int lane = threadIdx.x % WARP, quad = lane / QUAD, place = lane % QUAD;
+    const int size = size_of<SIZE>(job.heads);
 
     __device__ void prefetch() const
     {
         if (start >= 0 && lane < 2 && (lane || page - t.first_page >= job.early_pages))
             prefetch_bytes(cache_row(job.cache, t.kv_head + lane * job.heads.kv_heads, start),
-                           t.present(page) * SIZE * sizeof(__half));
+                           t.present(page) * size * sizeof(__half));
     }
 
     __device__ uint4 *piece(unsigned token, int number) const
@@ -128,21 +132,31 @@ template <int SIZE> struct page_reader {
         return &own.tokens[token][number ^ token % 8];
     }
 
-    /* Tokens that do not exist become zeros. */
+    /* Tokens and channels that do not exist become zeros. */
     __device__ void fetch(int head) const
     {
-        constexpr int PIECES = SIZE / 8;
-        const uint4 *from = (const uint4 *)cache_row(job.cache, head, start) + lane;
-        const int present = t.present(page);
+        constexpr int PIECES = ROOM / 8;
+        const __half *tokens = cache_row(job.cache, head, start);
+        const int channel = lane % PIECES * 8, present = SIZE || channel < size ? t.present(page) : 0;
         __syncwarp();
-        /* Eight tokens on, a piece has the same place, which spares the registers of its address. */
+        if (!SIZE && size % 8) {
+#pragma unroll 8
+            for (int token = lane / PIECES; token < ISO_RUN; token += WARP / PIECES)
+                *piece(token, lane % PIECES) =
+                    token < present ? load_channels<SIZE, uint4>(job.heads, tokens + token * size, channel)
+                                    : uint4{};
+        } else {
+            const __half *from = tokens + lane / PIECES * size + (present ? channel : 0);
+            /* Eight tokens on, a piece has the same place, which spares the registers of its address. */
 #pragma unroll
-        for (int i = 0; i < 8 * PIECES; i += WARP) {
-            const int token = (i + lane) / PIECES;
-            uint4 *to = piece(token, lane % PIECES);
+            for (int i = 0; i < 8; i += WARP / PIECES) {
+                const int token = i + lane / PIECES;
+                uint4 *to = piece(token, lane % PIECES);
 #pragma unroll
-            for (int n = 0; n < ISO_RUN; n += 8)
-                start_copy_if(n < present - token, to + n * PIECES, from + i + n * PIECES);
+                for (int n = 0; n < ISO_RUN; n += 8)
+                    start_copy_if(n < present - token, to + n * PIECES,
+                                  (const uint4 *)(from + (i + n) * size));
+            }
         }
         end_copy_group();
     }
@@ -164,7 +178,9 @@ template <int SIZE> struct page_reader {
     __device__ void dot_keys(float (&dots)[KEY_TILES][4]) const
     {
 #pragma unroll
-        for (int k = 0; k < SIZE / 8; k += 2) {
+        for (int k = 0; k < ROOM / 8; k += 2) {
+            if (8 * k >= size)
+                break;
             uint32_t queries[4], keys[4];
             load_matrices<false>(queries, &w.queries[lane % 16][(k + lane / 16) * 8]);
 #pragma unroll
@@ -218,12 +234,14 @@ template <int SIZE> struct page_reader {
 
     __device__ void mix(const uint32_t (&weights)[KEY_TILES][2]) const
     {
-        float sums[SIZE / 8][4] = {};
+        float sums[ROOM / 8][4] = {};
 #pragma unroll
         for (int k = 0; k < KEY_TILES; k += 2) {
             const uint32_t a[] = {weights[k][0], weights[k][1], weights[k + 1][0], weights[k + 1][1]};
 #pragma unroll
-            for (int n = 0; n < SIZE / 8; n += 2) {
+            for (int n = 0; n < ROOM / 8; n += 2) {
+                if (8 * n >= size)
+                    break;
                 uint32_t values[4];
                 load_matrices<true>(values, piece(k * 8 + lane % 16, n + lane / 16));
                 multiply_16x8x16(sums[n], a, values[0], values[1]);
@@ -234,7 +252,7 @@ template <int SIZE> struct page_reader {
 #pragma unroll
         for (int lower = 0; lower < 2; lower++)
 #pragma unroll
-            for (int n = 0; n < SIZE / 8; n++)
+            for (int n = 0; n < ROOM / 8; n++)
                 if (const int line = quad + 8 * lower; line < t.lines())
                     *(float2 *)&own.mixes[line][8 * n + 2 * place] = {sums[n][2 * lower],
                                                                       sums[n][2 * lower + 1]};
@@ -258,13 +276,26 @@ template <int SIZE> struct page_reader {
 
 template <int SIZE> __device__ void bring_queries(const attention_job &job, const task &t, workspace<SIZE> &w)
 {
-    for (int i = threadIdx.x; i < LINES * SIZE / 8; i += blockDim.x) {
-        const int line = i / (SIZE / 8), channel = i % (SIZE / 8) * 8, source = min(line, t.lines() - 1);
+    constexpr int PIECES = room_for(SIZE) / 8;
+    for (int i = threadIdx.x; i < LINES * PIECES; i += blockDim.x) {
+        const int line = i / PIECES, channel = i % PIECES * 8, source = min(line, t.lines() - 1);
         const int row = t.row + source / t.heads, head = t.first_head + source % t.heads;
-        const uint4 integers = __ldcg((const uint4 *)(pack_row(job.queries, row) + head * SIZE + channel));
+        const uint4 integers = load_channels<SIZE, uint4>(
+            job.heads, pack_row(job.queries, row) + head * size_of<SIZE>(job.heads), channel);
         w.scales[line] = __ldcg(row_scales(job.queries, head) + row) * job.score_scale;
         *(uint4 *)&w.queries[line][channel] = integers;
     }
+}
+
+template <int SIZE>
+__device__ void store_channels(const attention_job &job, int row, int head, int first, float4 o)
+{
+    const int size = size_of<SIZE>(job.heads);
+    float2 *to = (float2 *)(iso_row(&job.out, row) + head * size + first);
+    if (first < size)
+        to[0] = {o.x, o.y};
+    if (first + 2 < size)
+        to[1] = {o.z, o.w};
 }
 
 /* Joins the results of a round, whose first page is `first`. After the last round, w.o is the result. */
@@ -278,7 +309,7 @@ __device__ void join_round(const attention_job &job, const task &t, workspace<SI
         iso_softmax s = first > t.first_page ? w.softmaxes[i]
                         : count              ? iso_softmax{-INFINITY, 0}
                                              : iso_softmax{0, 1};
-        const page_memory<SIZE> *page = w.of_warp;
+        const auto *page = w.of_warp;
 #pragma unroll 4
         for (int n = 0; n < count; n++, page++) {
             const run_summary run = page->summaries[line];
@@ -294,7 +325,7 @@ __device__ void join_round(const attention_job &job, const task &t, workspace<SI
             const int row = t.row + line / t.heads, head = t.first_head + line % t.heads;
             o = {fmaf(o.x, inverse, 0), fmaf(o.y, inverse, 0), fmaf(o.z, inverse, 0), fmaf(o.w, inverse, 0)};
             if (job.out.type)
-                *(float4 *)(iso_row(&job.out, row) + head * SIZE + channel) = o;
+                store_channels<SIZE>(job, row, head, channel, o);
             if (job.log_sums.type && channel == 0)
                 iso_row(&job.log_sums, row)[head] = s.top + iso_log2(s.sum);
         }
@@ -349,8 +380,9 @@ __global__ void __launch_bounds__((MOST_WARPS + (SIZE == 64 ? USUAL_WARPS : 0)) 
         join_round(job, t, w, first);
         __syncthreads();
     } while ((first += warps) < t.end_page);
-    if (job.pack.type)
-        pack_result(job, t, w);
+    if constexpr (SIZE != OTHER_SIZE)
+        if (job.pack.type)
+            pack_result(job, t, w);
 }
 
 /* Takes as many warps as leave room for all blocks at once, when each row is a run of its own. */
@@ -359,7 +391,7 @@ template <int SIZE> void launch(sequence &s, const attention_job &job)
     const iso_heads &h = job.heads;
     const dim3 grid(h.kv_heads * ISO_CEIL_DIV(h.heads / h.kv_heads, LINES), job.queries.rows);
     const auto bytes = [](int warps) {
-        return sizeof(workspace<SIZE>) + (warps - 1) * sizeof(page_memory<SIZE>);
+        return sizeof(workspace<SIZE>) + (warps - 1) * sizeof(page_memory<room_for(SIZE)>);
     };
     int warps = MOST_WARPS;
     while (warps > USUAL_WARPS && (int)(grid.x * grid.y) * warps > s.on.gpu.processors * MOST_WARPS)
@@ -373,7 +405,7 @@ template <int SIZE> void launch(sequence &s, const attention_job &job)
 
 bool attention_packs(const iso_heads &h)
 {
-    return h.heads / h.kv_heads * h.head_size % ISO_BLOCK == 0;
+    return h.head_size == room_for(h.head_size) && h.heads / h.kv_heads * h.head_size % ISO_BLOCK == 0;
 }
 
 void launch_attention(sequence &s, const iso_call &call)
@@ -388,7 +420,8 @@ void launch_attention(sequence &s, const iso_call &call)
                                call.out[ISO_ROWS],
                                (const int32_t *)call.in[2].data,
                                early_pages(call.attrs.heads, call.in[0].rows)};
-    job.heads.head_size == 64 ? launch<64>(s, job) : launch<128>(s, job);
+    const int size = job.heads.head_size;
+    (size == 64 ? launch<64> : size == 128 ? launch<128> : launch<OTHER_SIZE>)(s, job);
 }
 
 } // namespace iso::batch

@@ -102,8 +102,8 @@ template <int SIZE> __global__ void __launch_bounds__(CREW) pack_heads(const __g
     const int row = blockIdx.x, head = min(blockIdx.y * HALVES + half_warp(), h.heads + 2 * h.kv_heads - 1);
     if (row >= iso_live(&job.pack))
         return leave();
-    const float *turns = job.turns + (size_t)job.positions[row] * SIZE;
-    prefetch(turns + thread() % SIZE);
+    const int size = size_of<SIZE>(h), position = job.positions[row];
+    prefetch(job.turns + (size_t)position * size + min(thread(), size - 1));
     int cache_at = -1;
     if (job.cache.type) {
         const iso_run run = find_run(job.runs, row);
@@ -114,13 +114,17 @@ template <int SIZE> __global__ void __launch_bounds__(CREW) pack_heads(const __g
             prefetch_keys(job, run);
     }
     await_earlier();
-    chain<SIZE / CHAINS> x, turn;
-    x.load(iso_row(&job.qkv, row) + head * SIZE);
-    turn.load(turns);
-    const float scale =
-        turn_head(x, turn, job.norm_weight, job.epsilon, head < h.heads, head >= h.heads + h.kv_heads);
+    __shared__ float unturned[SIZE ? 1 : HALVES][LARGEST_HEAD];
+    typename head_turn<SIZE>::head x;
+    x.load(iso_row(&job.qkv, row) + head * size, size);
+    head_turn<SIZE> turn = {size};
+    turn.load(job.turns, position);
+    const float scale = turn.apply(x, job.norm_weight, job.epsilon, head < h.heads,
+                                   head >= h.heads + h.kv_heads, unturned[SIZE ? 0 : half_warp()]);
     x.pack(scale, [&](int i, __half integer) {
-        pack_row(job.pack, row)[head * SIZE + x.col(i)] = integer;
+        if (x.col(i) >= size)
+            return;
+        pack_row(job.pack, row)[head * size + x.col(i)] = integer;
         if (cache_at >= 0)
             cache_row(job.cache, head - h.heads, cache_at)[x.col(i)] = integer;
     });
@@ -164,7 +168,9 @@ void launch_heads(sequence &s, const iso_call *norm, const iso_call &rope, const
         job.norm_weight = (const float *)norm->in[1].data, job.epsilon = norm->attrs.scalar;
     if (store)
         job.cache = store->out[0], job.runs = store->in[1], job.pages = (const int32_t *)store->in[2].data;
-    s.launch(h.head_size == 64 ? pack_heads<64> : pack_heads<128>,
+    s.launch(h.head_size == 64    ? pack_heads<64>
+             : h.head_size == 128 ? pack_heads<128>
+                                  : pack_heads<OTHER_SIZE>,
              dim3(job.pack.rows, ISO_CEIL_DIV(h.heads + 2 * h.kv_heads, HALVES)), CREW, 0, job);
 }
 

@@ -2,6 +2,7 @@
  * before it ends, and meanwhile fetches what no kernel of the sequence writes: weights and integer inputs. */
 #pragma once
 
+#include "backends/cuda/decode/head.cuh"
 #include "backends/cuda/decode/logits.cuh"
 #include "backends/cuda/kernel.cuh"
 
@@ -69,11 +70,11 @@ __device__ inline uint64_t cache_policy(bool read_once)
     return policy;
 }
 
-/* Into the L2 cache. The address and the length are multiples of 16. */
+/* Into the L2 cache. The address is a multiple of 16. */
 __device__ inline void prefetch_bytes(const void *from, unsigned bytes)
 {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes & ~15));
 #endif
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/cache_layout.cuh"
+#include "backends/cuda/decode/head.cuh"
 #include "backends/cuda/decode/stage.cuh"
 #include "backends/cuda/mma.cuh"
 
@@ -51,9 +52,10 @@ struct task {
 /* A squad asks the L2 cache for the keys and values of a page: a line for each thread and head. */
 __device__ inline void prefetch_page(const attention_stage &s, const iso_view &cache, const task &t, int page)
 {
-    const int line = thread() & (cache.head_size - 1);
+    const int line = thread() & (room_for(cache.head_size) - 1);
     for (const int head : {t.kv_head, s.heads.kv_heads + t.kv_head}) {
-        prefetch(cache_row(cache, head, page * ISO_RUN) + line * 64);
+        if (line < cache.head_size)
+            prefetch(cache_row(cache, head, page * ISO_RUN) + line * 64);
         if (line < ISO_RUN / WARP)
             prefetch(cache_scales(cache, head) + page * ISO_RUN + line * WARP);
     }
@@ -70,44 +72,46 @@ __device__ inline void prefetch_next_attention(const attention_stage &s, const t
 
 /* Rows are padded to spread them over the banks. */
 template <int SIZE> struct attention_workspace {
-    __half heads[QUERIES + 2][SIZE + 32];
-    float dots[MOST_SQUADS][QUERIES][ISO_RUN + 8];
+    __half heads[QUERIES + 2][room_for(SIZE) + 32];
+    union {
+        float unturned[QUERIES + 2][LARGEST_HEAD];
+        float dots[MOST_SQUADS][QUERIES][ISO_RUN + 8];
+    };
     __half weights[MOST_SQUADS][QUERIES][ISO_RUN + 8];
     float scales[QUERIES + 2];
 };
 
 /* Half a warp rotates and packs each head. */
 template <int SIZE>
-__device__ void pack_heads(const attention_stage &s, const task &t, const chain<SIZE / CHAINS> &turn,
+__device__ void pack_heads(const attention_stage &s, const task &t, const head_turn<SIZE> &turn,
                            attention_workspace<SIZE> &w)
 {
-    constexpr int VALUES = SIZE / CHAINS;
-    const int place = half_warp();
+    const int place = half_warp(), size = size_of<SIZE>(s.heads);
     if (place > NEW_VALUE)
         return;
     const bool query = place < QUERIES, value = place == NEW_VALUE;
     const int head = query ? t.first_head + min(place, t.heads - 1)
                            : s.heads.heads + t.kv_head + (value ? s.heads.kv_heads : 0);
-    chain<VALUES> heads[1], &x = heads[0];
-    s.qkv.read(heads, head * SIZE, 0, (head + 1) * SIZE);
-    x.pack(w.scales[place] = turn_head(x, turn, s.norm_weight, s.epsilon, query, value),
+    typename head_turn<SIZE>::head heads[1], &x = heads[0];
+    s.qkv.read(heads, head * size, 0, (head + 1) * size);
+    x.pack(w.scales[place] = turn.apply(x, s.norm_weight, s.epsilon, query, value, w.unturned[place]),
            [&](int i, __half integer) { w.heads[place][x.col(i)] = integer; });
 }
 
 template <int SIZE>
 __device__ void copy_queries(const attention_stage &s, const task &t, attention_workspace<SIZE> &w)
 {
-    const int head = t.first_head + min(warp(), t.heads - 1);
-    for (int i = lane(); i < SIZE; i += WARP)
-        w.heads[warp()][i] = pack_row(s.pack, 0)[head * SIZE + i];
+    const int head = t.first_head + min(warp(), t.heads - 1), size = size_of<SIZE>(s.heads);
+    for (int i = lane(); i < room_for(SIZE); i += WARP)
+        w.heads[warp()][i] = i < size ? pack_row(s.pack, 0)[head * size + i] : __half(0);
     w.scales[warp()] = *row_scales(s.pack, head);
 }
 
 /* A run in the registers of a squad, which loads it before it needs it. Each warp has some of the
  * keys, and 32 channels of all values. */
 template <int SIZE> struct held_run {
-    static constexpr int WARPS = SIZE / 32, WARP_KEYS = ISO_RUN / WARPS, KEY_TILES = WARP_KEYS / 8,
-                         KEY_STEPS = SIZE / 32;
+    static constexpr int ROOM = room_for(SIZE), WARPS = ROOM / 32, WARP_KEYS = ISO_RUN / WARPS,
+                         KEY_TILES = WARP_KEYS / 8, KEY_STEPS = ROOM / 32;
     static constexpr int TOKENS = ISO_RUN / 4, CHANNELS = 4; /* of a lane's values */
 
     const attention_stage &s;
@@ -125,17 +129,20 @@ template <int SIZE> struct held_run {
     {
         const int start = (t.skipped + run) * ISO_RUN, value_head = s.heads.kv_heads + t.kv_head;
         first_row = page * ISO_RUN, first = t.first_key - start, end = t.position + 1 - start;
-        const __half *from = cache_row(s.cache, t.kv_head, first_row + side * WARP_KEYS + quad) + place * 8;
+        const int size = size_of<SIZE>(s.heads);
+        const __half *from = cache_row(s.cache, t.kv_head, first_row + side * WARP_KEYS + quad);
 #pragma unroll
         for (int i = 0; i < KEY_TILES * KEY_STEPS; i++)
-            keys[i / KEY_STEPS][i % KEY_STEPS] =
-                __ldcg((const uint4 *)(from + i / KEY_STEPS * 8 * SIZE + i % KEY_STEPS * 32));
+            keys[i / KEY_STEPS][i % KEY_STEPS] = load_channels<SIZE, uint4>(
+                s.heads, from + i / KEY_STEPS * 8 * size, i % KEY_STEPS * 32 + place * 8);
         key_scales.load(cache_scales(s.cache, t.kv_head) + first_row);
         value_scales.load(cache_scales(s.cache, value_head) + first_row);
-        from = cache_row(s.cache, value_head, first_row + place * TOKENS) + first_channel;
+        from = cache_row(s.cache, value_head, first_row + place * TOKENS);
 #pragma unroll
         for (int i = 0; i < TOKENS; i++)
-            values[i] = sees(place * TOKENS + i) ? __ldcg((const uint2 *)(from + i * SIZE)) : uint2{};
+            values[i] = sees(place * TOKENS + i)
+                            ? load_channels<SIZE, uint2>(s.heads, from + i * size, first_channel)
+                            : uint2{};
     }
 
     __device__ bool sees(int key) const
@@ -161,9 +168,9 @@ template <int SIZE> struct held_run {
         for (int i = 0; i < ISO_RUN / CHAINS; i++)
             if (key == key_scales.col(i))
                 key_scales.v[i] = w.scales[NEW_KEY], value_scales.v[i] = w.scales[NEW_VALUE];
-        if (lane() < SIZE / 8)
-            ((uint4 *)cache_row(s.cache, head, first_row + key))[lane()] =
-                ((const uint4 *)w.heads[NEW_KEY + side % 2])[lane()];
+        if (const int pair = side / 2 * WARP + lane(); pair < size_of<SIZE>(s.heads) / 2)
+            ((uint32_t *)cache_row(s.cache, head, first_row + key))[pair] =
+                ((const uint32_t *)w.heads[NEW_KEY + side % 2])[pair];
         cache_scales(s.cache, head)[first_row + key] = w.scales[NEW_KEY + side % 2];
     }
 
@@ -228,7 +235,7 @@ template <int SIZE> struct held_run {
             for (int n = 0; n < CHANNELS; n++)
                 multiply_16x8x16(sums[n], {p.x, 0, p.y, 0}, value_pair(i, n), value_pair(i + 2, n));
         }
-        const unsigned col = (t.first_head + quad) * SIZE + side * 32 + place * 2 * CHANNELS;
+        const unsigned col = (t.first_head + quad) * ROOM + side * 32 + place * 2 * CHANNELS;
         float *to = s.mixes + ((size_t)(col / WARP) * s.most_runs + run) * WARP + col % WARP;
 #pragma unroll
         for (int i = 0; i < 2 * CHANNELS; i += 4)
@@ -260,12 +267,12 @@ template <int SIZE>
 __device__ void run_task(const attention_stage &s, const task &t, attention_workspace<SIZE> &w, bool awaits)
 {
     held_run<SIZE> held = {s, t, w};
-    const int stride = CREW / SIZE * t.step;
+    const int stride = CREW / room_for(SIZE) * t.step;
     int run = t.first_run + held.squad * t.step, page = t.first_pages[held.squad],
         next_page = t.page(run + stride);
-    chain<SIZE / CHAINS> turn = {};
+    head_turn<SIZE> turn = {size_of<SIZE>(s.heads)};
     if (s.qkv.values)
-        turn.load(s.turns + (size_t)t.turn * SIZE);
+        turn.load(s.turns, t.turn);
     for (bool has_queries = false;; has_queries = true, run += stride) {
         if (page >= 0)
             held.load(run, page);

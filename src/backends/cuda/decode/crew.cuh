@@ -190,32 +190,4 @@ __device__ inline void store_block(const iso_view &pack, int row, int block, con
         row_scales(pack, block)[row] = scale;
 }
 
-/* Takes a head through its norm, if there is a weight, and RoPE, and returns the scale of its pack. A value
- * head stays as it is. A whole warp calls it. */
-template <int VALUES>
-__device__ float turn_head(chain<VALUES> &x, const chain<VALUES> &turn, const float *norm_weight,
-                           float epsilon, bool query, bool value)
-{
-    constexpr int SIZE = VALUES * CHAINS, HALF = VALUES / 2;
-    if (norm_weight) {
-        chain<VALUES> weight;
-        weight.load(norm_weight + (query ? 0 : SIZE));
-        const float inverse = iso_inverse_rms(x.squares(), SIZE, epsilon);
-#pragma unroll
-        for (int i = 0; i < VALUES; i++)
-            x.v[i] = value ? x.v[i] : x.v[i] * inverse * weight.v[i];
-    }
-    float peak = 0;
-#pragma unroll
-    for (int i = 0; i < HALF; i++) {
-        const float a = x.v[i], b = x.v[HALF + i], cosine = turn.v[i], sine = turn.v[HALF + i];
-        peak = iso_max_abs(a, iso_max_abs(b, peak));
-        x.v[i] = value ? a : fmaf(a, cosine, -(b * sine));
-        x.v[HALF + i] = value ? b : fmaf(b, cosine, a * sine);
-    }
-    peak = peak_in<CHAINS>(peak);
-    const float squares = x.squares(), value_scale = iso_value_scale(squares, peak);
-    return value ? value_scale : iso_norm_scale(squares);
-}
-
 } // namespace iso::decode

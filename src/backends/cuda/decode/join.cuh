@@ -1,6 +1,7 @@
 /* The second stage of one token's attention, in which its runs of keys join in order. */
 #pragma once
 
+#include "backends/cuda/decode/head.cuh"
 #include "backends/cuda/decode/stage.cuh"
 
 namespace iso::decode
@@ -58,10 +59,10 @@ struct held_mixes {
 __device__ inline void run_join(const attention_stage &s, int runs, char *workspace)
 {
     join_workspace &w = *(join_workspace *)workspace;
-    const int size = s.heads.head_size, cols = s.heads.heads * size;
+    const int size = s.heads.head_size, cols = s.heads.heads * room_for(size);
     await_inputs();
     for (int col = blockIdx.x * WARP; col < cols; col += gridDim.x * WARP) {
-        const int head = size == 64 ? col / 64 : col / 128;
+        const int head = size == 64 ? col / 64 : col / 128, channel = col - head * room_for(size) + lane();
         float o = 0;
         iso_softmax softmax = {0, 1};
         for (int base = 0; base < runs; base += CREW) {
@@ -82,8 +83,9 @@ __device__ inline void run_join(const attention_stage &s, int runs, char *worksp
             }
         }
         if (warp() == max(runs - 1, 0) % CREW / WARP) {
-            publish(s.out + col + lane(), fmaf(o, 1 / softmax.sum, 0));
-            if (s.log_sums && col == head * size)
+            if (channel < size)
+                publish(s.out + head * size + channel, fmaf(o, 1 / softmax.sum, 0));
+            if (s.log_sums && channel == 0)
                 s.log_sums[head] = softmax.top + iso_log2(softmax.sum);
         }
     }

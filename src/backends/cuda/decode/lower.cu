@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "backends/cuda/decode/head.cuh"
 #include "backends/cuda/decode/stage.cuh"
 
 namespace iso::decode
@@ -25,9 +26,8 @@ int batch_for(const iso_view &x)
 
 bool is_attention(const iso_call &call)
 {
-    const int size = call.attrs.heads.head_size;
     return call.kind == ISO_OP_ATTENTION && call.in[3].type == ISO_PACKED_CACHE && call.in[1].rows == 1 &&
-           (size == 64 || size == 128);
+           call.attrs.heads.head_size <= LARGEST_HEAD;
 }
 
 /* How many calls, from the first on, make heads for an attention alone and then attend; or 0. */
@@ -83,8 +83,8 @@ int calls_taken(const device &gpu, const iso_call *call, int count)
 size_t polled_room(const iso_call &call)
 {
     const int cols = iso_result(&call)->cols;
-    const bool publishes =
-        call.kind == ISO_OP_PRODUCT || call.kind == ISO_OP_PRODUCT_SWIGLU || call.kind == ISO_OP_ATTENTION;
+    const bool publishes = call.kind == ISO_OP_PRODUCT || call.kind == ISO_OP_PRODUCT_SWIGLU ||
+                           call.kind == ISO_OP_SWIGLU || call.kind == ISO_OP_ATTENTION;
     return publishes && cols <= MOST_POLLED_COLS ? ISO_ROUND_UP(cols, ISO_BLOCK) : 0;
 }
 
@@ -99,24 +99,25 @@ class lowering
         polled_rows = take<float>(room);
     }
 
-    void add(const iso_call *call, int count)
+    /* Returns how many calls it takes. */
+    int add(const iso_call *call)
     {
         switch (call->kind) {
         case ISO_OP_EMIT:
         case ISO_OP_GATHER:
         case ISO_OP_SWIGLU:
         case ISO_OP_MAP:
-            return add_map(*call);
+            return add_map(*call), 1;
         case ISO_OP_SAMPLE:
         case ISO_OP_LOG_PROB:
-            return add_logits(*call);
+            return add_logits(*call), 1;
         case ISO_OP_RMS_NORM:
-            return add_norm(*call);
+            return add_norm(*call), 1;
         case ISO_OP_PRODUCT:
         case ISO_OP_PRODUCT_SWIGLU:
-            return add_product(*call);
+            return add_product(call);
         default:
-            return add_attention(call, count);
+            return add_attention(call);
         }
     }
 
@@ -142,6 +143,7 @@ class lowering
     float *polled_rows;
     /* Whether the last stage wrote, and the next one reads, something that cannot be polled. */
     bool wrote_plainly = true, reads_plainly = false;
+    const float *last_arrived = nullptr; /* a polled row that all blocks have waited for */
     size_t last_join = 0, attentions = 0;
     std::map<std::pair<size_t, bool>, void *> run_buffers;
 
@@ -223,10 +225,23 @@ class lowering
         }
     }
 
+    /* Whether it makes just a pack of a row times a factor, which can be left to the pack's readers. */
+    bool only_scales(const iso_call &call)
+    {
+        return call.kind == ISO_OP_MAP && call.attrs.function == ISO_MAP_SCALE && call.attrs.scalar != 0 &&
+               !call.in[ISO_ADDEND].type && !call.out[0].type && !is_needed_later(call, ISO_ROWS) &&
+               values[call.in[0].data].own.values;
+    }
+
     void add_map(const iso_call &call)
     {
         if (call.kind == ISO_OP_EMIT && !call.in[ISO_ADDEND].type && !call.out[0].type)
             return add_pack(call, poll(call.in[0]).values, values[call.in[0].data].own.values);
+        if (only_scales(call)) {
+            values[call.out[ISO_ROWS].data] = {
+                {}, {call.out[ISO_ROWS], poll(call.in[0]), nullptr, 0, call.attrs.scalar}};
+            return;
+        }
         map_stage s = {call.kind,          call.attrs.function, call.attrs.scalar,        call.in[0],
                        *iso_result(&call), read(call.in[1]),    read(call.in[ISO_ADDEND])};
         s.a.data = read(call.in[0]);
@@ -250,24 +265,52 @@ class lowering
         append(step::pack).pack = s;
     }
 
-    void add_product(const iso_call &call)
+    /* Whether the call after it is of that kind, and alone reads its result, as that input. */
+    bool only_feeds(const iso_call &call, iso_op_kind kind, int slot) const
     {
+        const iso_call *next = &call + 1;
+        return next < end && next->kind == kind && next->in[slot].data == call.out[0].data &&
+               call.kind == ISO_OP_PRODUCT && call.needed_for[0] == 1 && !call.out[ISO_ROWS].type &&
+               !is_needed_later(*next, 0);
+    }
+
+    bool is_share(const iso_call &call)
+    {
+        const packed_row &x = values[call.in[0].data].recipe;
+        return only_feeds(call, ISO_OP_PRODUCT, ISO_ADDEND) && !call.in[2].type && x.source.values &&
+               !x.norm_weight && call.in[0].cols <= MOST_SHALLOW_COLS;
+    }
+
+    /* With a share before it, a product also takes in the SwiGLU after it. */
+    int add_product(const iso_call *first)
+    {
+        const bool has_share = is_share(*first);
+        const iso_call &call = first[has_share];
+        const bool takes_swiglu =
+            has_share && only_feeds(call, ISO_OP_SWIGLU, 0) && !first[2].in[ISO_ADDEND].type;
+        const iso_call &last = first[has_share + takes_swiglu];
+        shallow_product share = {};
+        if (has_share)
+            share = {values[first->in[0].data].recipe, pack_row(first->in[1], 0), row_scales(first->in[1], 0),
+                     poll(first->in[ISO_ADDEND])};
         const packed_row recipe = values[call.in[0].data].recipe;
         const iso_view &w = call.in[1];
-        const int outputs = iso_result(&call)->cols, strips = ISO_CEIL_DIV(outputs, STRIP_ROWS);
+        const int outputs = iso_result(&last)->cols, strips = ISO_CEIL_DIV(outputs, STRIP_ROWS);
         const product_stage s = {recipe.source.values ? recipe : packed_row{call.in[0]},
                                  {w.x8 ? (__half *)byte_row(w, 0) : pack_row(w, 0),
                                   w.x8 ? padded_cols(w) / 2 : pack_stride(w), strips / on.gpu.processors,
-                                  strips % on.gpu.processors,
-                                  call.kind == ISO_OP_PRODUCT_SWIGLU ? w.rows / 2 : 0},
+                                  strips % on.gpu.processors, last.kind == ISO_OP_PRODUCT ? 0 : w.rows / 2},
                                  outputs,
                                  batch_for(call.in[0]),
                                  row_scales(w, 0),
                                  read(call.in[2]),
-                                 poll(call.in[ISO_ADDEND]),
-                                 write_result(call)};
-        append(step::product, s.out, w.cols).product = s;
-        add_pack(call, s.out, !is_needed_later(call, 0));
+                                 has_share ? input_row{} : poll(call.in[ISO_ADDEND]),
+                                 write_result(last),
+                                 share};
+        append(step::product, s.out, s.x.source.values == last_arrived ? 0 : w.cols).product = s;
+        last_arrived = s.x.source.values;
+        add_pack(last, s.out, !is_needed_later(last, 0));
+        return 1 + has_share + takes_swiglu;
     }
 
     /* Attentions share two buffers. The fence inside the one between keeps each from the last user of its
@@ -276,7 +319,7 @@ class lowering
     {
         const iso_heads &h = s.heads;
         const size_t runs = (size_t)h.heads * s.most_runs;
-        const size_t bytes = runs * (sizeof(run_summary) + h.head_size * sizeof(float));
+        const size_t bytes = runs * (sizeof(run_summary) + room_for(h.head_size) * sizeof(float));
         void *&buffer = run_buffers[{bytes, attentions++ % 2}];
         buffer = buffer ? buffer : take<char>(bytes);
         s.summaries = (run_summary *)buffer, s.mixes = (float *)(s.summaries + runs);
@@ -291,8 +334,9 @@ class lowering
                2 * parties <= on.gpu.processors;
     }
 
-    void add_attention(const iso_call *first, int count)
+    int add_attention(const iso_call *first)
     {
+        const int count = attention_calls(first, end - first);
         const iso_call &call = first[count - 1];
         const iso_heads &h = call.attrs.heads;
         attention_stage s = {h, call.attrs.scalar * ISO_LOG2_E, 0, call.in[0], call.in[3], call.in[1]};
@@ -315,6 +359,7 @@ class lowering
         s.out = write_result(call);
         last_join = stages.size();
         append(step::join_runs, s.log_sums ? nullptr : s.out).attention = s;
+        return count;
     }
 
     void add_logits(const iso_call &call)
@@ -344,18 +389,14 @@ int merge(launcher &on, const iso_call *calls, int count)
 {
     if (on.gpu.products == path::fma)
         return 0;
-    std::vector<int> lengths;
     int total = 0;
-    for (int length; total < count && (length = calls_taken(on.gpu, calls + total, count - total));
-         total += length)
-        lengths.push_back(length);
+    for (int length; total < count && (length = calls_taken(on.gpu, calls + total, count - total));)
+        total += length;
     if (!total)
         return 0;
     lowering lowered(on, calls, total);
-    for (const int length : lengths) {
-        lowered.add(calls, length);
-        calls += length;
-    }
+    for (int at = 0; at < total;)
+        at += lowered.add(calls + at);
     lowered.launch();
     return total;
 }

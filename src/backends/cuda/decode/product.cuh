@@ -78,6 +78,56 @@ __device__ inline float join_blocks(const float *sums, const shared_row &x)
     return sum;
 }
 
+__device__ inline shared_row shallow_row(const shallow_product &p)
+{
+    __shared__ __align__(16) __half integers[MOST_SHALLOW_COLS];
+    __shared__ float scales[MOST_SHALLOW_COLS / ISO_BLOCK];
+    return {integers, scales, blocks_of(p.x.stored)};
+}
+
+/* One output before its scale, once shallow_row holds the pack. */
+__device__ inline float sum_shallow(const shallow_product &p, int row)
+{
+    constexpr int PIECES = STRIDE_STEP / 8;
+    const shared_row x = shallow_row(p);
+    const uint4 *weights = (const uint4 *)(p.weight + (size_t)row * pack_stride(p.x.stored));
+    float sum = 0, parts[2] = {};
+    for (int first = 0; first < p.x.stored.cols; first += STRIDE_STEP) {
+        uint4 pieces[PIECES];
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+            pieces[i] = first + 8 * i < p.x.stored.cols ? __ldcg(weights + first / 8 + i) : uint4{};
+        __half2 pairs[STRIDE_STEP / 2];
+        memcpy(pairs, pieces, sizeof pairs);
+#pragma unroll
+        for (int col = 0; col < STRIDE_STEP; col += 2) {
+            const float2 a = __half22float2(*(const __half2 *)(x.integers + first + x.place(col))),
+                         b = __half22float2(pairs[col / 2]);
+            parts[0] = fmaf(a.x, b.x, parts[0]), parts[1] = fmaf(a.y, b.y, parts[1]);
+        }
+        if (first % ISO_BLOCK || first + STRIDE_STEP >= p.x.stored.cols)
+            sum = fmaf(parts[0] + parts[1], x.scales[first / ISO_BLOCK], sum), parts[0] = parts[1] = 0;
+    }
+    return sum;
+}
+
+/* What an output adds of a row that an earlier stage may still be writing. Adding -0 changes no number. */
+struct awaited_term {
+    const input_row &source;
+    int col;
+    float value;
+
+    __device__ awaited_term(const input_row &source, int col, bool wanted)
+        : source(source), col(col), value(wanted && source.values ? source.peek(col) : -0.0f)
+    {
+    }
+
+    __device__ float get() const
+    {
+        return iso_bits(value) == UNWRITTEN ? source.read(col) : value;
+    }
+};
+
 /* A team's way through the chunks of all products. */
 template <typename Ring> struct team {
     Ring weights;
@@ -123,20 +173,25 @@ template <typename Ring> struct team {
         for (int first = 0; first < strips; first += s.batch) {
             const int end = min(first + s.batch, strips), row = w.first_row(first + own_strip) + own_row;
             const bool joins = first + own_strip < end, stores = joins && row < s.outputs;
+            const bool counts = w.up_rows ? joins : stores, shares = counts && s.share.weight;
             const float scale = joins ? __ldcg(s.scales + row) : 0;
-            /* Adding -0 changes no number. */
-            const float bias = stores && s.bias ? __ldcg(s.bias + row) : -0.0f;
-            float addend = stores && s.addend.values ? s.addend.peek(row) : -0.0f;
+            const float share_scale = shares ? __ldcg(s.share.scales + row) : 0;
+            const float bias = counts && s.bias ? __ldcg(s.bias + row) : -0.0f;
+            const awaited_term addend(s.addend, row, stores), share_addend(s.share.addend, row, shares);
+            if (shares)
+                prefetch(s.share.weight + (size_t)row * pack_stride(s.share.x.stored));
             first ? sync_crew() : bring_row(s.x, x);
             x.bytes ? sum_strips<true>(w, x, first, end) : sum_strips<false>(w, x, first, end);
+            if (s.share.weight && !first)
+                pack_blocks<1>(s.share.x, 0, shallow_row(s.share), nullptr);
             sync_crew();
             float y = joins ? join_blocks(x.end() + thread() * sums_stride(x), x) * scale + bias : 0;
+            if (shares)
+                y += sum_shallow(s.share, row) * share_scale + share_addend.get();
             if (w.up_rows)
                 y = iso_swiglu_value(y, __shfl_down_sync(~0u, y, STRIP_ROWS));
-            if (iso_bits(addend) == UNWRITTEN)
-                addend = s.addend.read(row);
             if (stores)
-                publish(s.out + row, y + addend);
+                publish(s.out + row, y + addend.get());
         }
         chunk += (strip - strips) * x.chunks, strip = 0;
     }

@@ -52,6 +52,11 @@ struct shared_row {
     {
     }
 
+    __device__ shared_row(__half *integers, float *scales, int blocks)
+        : bytes(false), chunks(1), blocks(blocks), integers(integers), scales(scales)
+    {
+    }
+
     __host__ __device__ float *end() const
     {
         return scales + blocks;
@@ -112,6 +117,10 @@ __device__ void pack_blocks(const packed_row &row, int skipped, const shared_row
                 if (const int col = (first + i / CHAIN * HALVES) * ISO_BLOCK + x->col(i % CHAIN); col < cols)
                     outputs->normed[col] = x[i / CHAIN].v[i % CHAIN];
         }
+    } else if (row.factor != 0) {
+#pragma unroll
+        for (int i = 0; i < HELD * CHAIN; i++)
+            x[i / CHAIN].v[i % CHAIN] *= row.factor;
     }
     float sizes[HELD];
     block_sizes(x, row.stored, first, sizes);

@@ -73,8 +73,10 @@ __device__ void work(int count, const stage (&current)[2], char *workspace, Ring
             own.run_product(s.product, workspace);
         else if (s.kind == step::attend && s.attention.heads.head_size == 64)
             run_attend<64>(s.attention, attention, workspace);
-        else if (s.kind == step::attend)
+        else if (s.kind == step::attend && s.attention.heads.head_size == 128)
             run_attend<128>(s.attention, attention, workspace);
+        else if (s.kind == step::attend)
+            run_attend<OTHER_SIZE>(s.attention, attention, workspace);
         else if (s.kind == step::join_runs)
             finish_attention(s.attention, attention, workspace);
         else if (s.kind == step::map)

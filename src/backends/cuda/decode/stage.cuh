@@ -73,12 +73,12 @@ constexpr int MOST_HELD = 4,
               MOST_NORM_COLS = MOST_HELD * HALVES * ISO_BLOCK; /* blocks for each half of a warp */
 
 /* A row pack. Unless it is stored, each block that needs it makes it from the values, after an optional norm
- * of at most MOST_NORM_COLS columns. */
+ * of at most MOST_NORM_COLS columns, or else times a factor that is not 0. */
 struct packed_row {
     iso_view stored;
     input_row source;
     const float *norm_weight;
-    float epsilon;
+    float epsilon, factor;
 };
 
 /* Stores whichever are present. */
@@ -115,6 +115,16 @@ struct dealt_weight {
     }
 };
 
+constexpr int MOST_SHALLOW_COLS = 4 * ISO_BLOCK;
+
+/* A product of so little depth, such as an adapter's second, that a thread sums each output. */
+struct shallow_product {
+    packed_row x; /* never stored */
+    const __half *weight;
+    const float *scales;
+    input_row addend;
+};
+
 struct product_stage {
     packed_row x;
     dealt_weight weight;
@@ -123,6 +133,7 @@ struct product_stage {
     const float *scales, *bias;
     input_row addend;
     float *out;
+    shallow_product share; /* if it has a weight, it is added before SwiGLU */
 };
 
 /* What joins a run of keys to those before it. */
@@ -144,7 +155,7 @@ struct attention_stage {
     bool repeats; /* the attention before had the same keys' positions and the same split among blocks */
     const int32_t *position, *pages;
     run_summary *summaries; /* [head][run] */
-    float *mixes;           /* [head][32 channels][run][channel] */
+    float *mixes;           /* [head][32 channels][run][channel], with padded heads */
     float *out, *log_sums;
 };
 
