@@ -15,11 +15,12 @@ from pathlib import Path
 
 import gpu_checks
 import gpu_inference
+import gpu_shapes
 import gpu_training
 import probe
 
 HERE = Path(__file__).resolve().parent
-PARTS = ["checks", "training", "inference", "streams"]
+PARTS = ["checks", "training", "inference", "streams", "shapes"]
 Timing = Callable[[], list[str]]
 
 
@@ -53,6 +54,8 @@ def run_all(parts: set[str], options: argparse.Namespace, report: Report) -> lis
             for attention in (None, "sdpa", "flex_attention") if options.peers else (None,):
                 name = f"streams after {length} tokens, {attention or 'isobit'}"
                 preparations[name] = gpu_inference.prepare_streams(large, length, attention, options)
+    for shape in parts & set(options.shapes):
+        preparations |= gpu_shapes.preparations(shape, options)
     timings: dict[str, list[Timing]] = {name: [] for name in preparations}
     rows: list[str] = []
 
@@ -85,6 +88,13 @@ def main() -> None:
         "--build", type=Path, default=probe.BUILD, help="the folder with isobit, its probe and the C tests"
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        default=gpu_shapes.SHAPES,
+        help="folders of bench/shapes; +lora adds an adapter",
+    )
+    parser.add_argument("--works", nargs="+", choices=gpu_shapes.WORKS, default=list(gpu_shapes.WORKS))
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time isobit alone")
     parser.add_argument(
         "--timeout", type=float, default=240, help="seconds that a check or a compilation may take"
@@ -95,8 +105,9 @@ def main() -> None:
     options.seq_len = 128 if options.tiny else 2048
 
     report = Report()
-    # The peers of "streams" would not fit in memory beside the others.
-    phases = (set(options.parts) - {"streams"}, set(options.parts) & {"streams"})
+    # The peers of "streams", and of each shape, would not fit in memory beside the others.
+    phases = [set(options.parts) - {"streams", "shapes"}, set(options.parts) & {"streams"}]
+    phases += [{shape} for shape in options.shapes if "shapes" in options.parts]
     if rows := [row for parts in phases for row in run_all(parts, options, report)]:
         print("\n| work | run by | speed | time | peak memory |\n|---|---|---|---|---|", *rows, sep="\n")
     if report.failures:

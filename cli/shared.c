@@ -126,6 +126,7 @@ int cli_open_model(const cli_shared *shared, iso_runtime *runtime, const iso_mod
     const iso_model_options options = {.math = shared->math,
                                        .init = shared->init,
                                        .init_seed = shared->seed,
+                                       .lora.rank = shared->lora_rank,
                                        .adapter = source->adapter_name ? source->adapter.folder : NULL};
     return cli_check(iso_model_open(runtime, source->base.folder, &options, model));
 }

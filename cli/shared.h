@@ -13,6 +13,7 @@ typedef struct {
     bool init;
     uint64_t seed;
     iso_math math;
+    int lora_rank; /* of a new adapter */
     const char *device, *helper;
     iso_runtime_options runtime; /* cli_runtime_options adds those two */
 } cli_shared;

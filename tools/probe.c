@@ -11,6 +11,9 @@
  *   {"prompts": [[ids], ...], "max_tokens": N} the same, for streams that run at once
  *   {"prompts": [[ids], ...], "passes": N}     {"decode_seconds", "decode_tokens"} of N passes with all
  * streams
+ *   {"context": N, "sequences": M}             {}; opens an engine smaller than --seq-len and --batch-size
+ *   {"score": [[ids], ...]}                    {"seconds"}
+ *   {"temperature": T, "top_k": K, "top_p": P, "repetition": R}   {}; later streams sample so, not greedily
  *
  * Decoding is counted from the moment when every stream has its first token. No prefix is reused.
  */
@@ -29,7 +32,8 @@ typedef struct {
     double learning_rate;
     int64_t steps;
     int draft_tokens;
-    int32_t *ids; /* [batch_size][seq_len] */
+    iso_request settings; /* of every stream */
+    int32_t *ids;         /* [batch_size][seq_len] */
     iso_document *documents;
 } probe;
 
@@ -69,14 +73,19 @@ static int print_digest(iso_status status, const char *sha256)
     return cli_print_json(json_pack("{ss}", "sha256", sha256));
 }
 
-static int prepare_engine(probe *p)
+static int open_engine(probe *p, int context, int sequences)
 {
     cli_inference *inference = &p->inference;
-    if (inference->engine)
-        return 0;
-    const iso_engine_options options = {p->options.seq_len, p->options.batch_size, .no_prefix_reuse = true,
+    const iso_engine_options options = {context, sequences, .no_prefix_reuse = true,
                                         .draft_tokens = p->draft_tokens};
+    iso_engine_close(inference->engine);
+    inference->engine = NULL;
     return cli_check(iso_engine_open(inference->model, &options, &inference->engine));
+}
+
+static int prepare_engine(probe *p)
+{
+    return p->inference.engine ? 0 : open_engine(p, p->options.seq_len, p->options.batch_size);
 }
 
 static int write_floats(const char *path, const float *values, size_t count)
@@ -120,6 +129,14 @@ static bool count_token(void *context, const iso_event *event)
     return true;
 }
 
+static iso_request request_for(const probe *p, int index, int max_tokens)
+{
+    iso_request request = p->settings;
+    request.prompt = p->documents[index].ids, request.prompt_length = p->documents[index].length;
+    request.max_tokens = max_tokens, request.ignore_end = true, request.tag = index;
+    return request;
+}
+
 /* Takes several prompts, or else one. */
 static int time_generation(probe *p, const json_t *prompts, const json_t *prompt, int max_tokens)
 {
@@ -131,8 +148,7 @@ static int time_generation(probe *p, const json_t *prompts, const json_t *prompt
     if (!requests)
         return cli_no_memory();
     for (int i = 0; i < count; i++)
-        requests[i] =
-            (iso_request){p->documents[i].ids, p->documents[i].length, max_tokens, .ignore_end = true};
+        requests[i] = request_for(p, i, max_tokens);
     iso_engine *engine = p->inference.engine;
     const int64_t passes = iso_engine_describe(engine).passes;
     const double started = cli_now();
@@ -144,6 +160,26 @@ static int time_generation(probe *p, const json_t *prompts, const json_t *prompt
     return cli_print_json(json_pack("{sf sf sf si sI}", "logprob", d.logprob, "seconds", ended - started,
                                     "decode_seconds", ended - d.since, "decode_tokens", d.tokens, "passes",
                                     (json_int_t)(iso_engine_describe(engine).passes - passes)));
+}
+
+static int time_scoring(probe *p, const json_t *documents)
+{
+    const int count = (int)json_array_size(documents), length = p->options.seq_len;
+    for (int i = 0; i < count; i++)
+        CLI_TRY(read_document(p, json_array_get(documents, i), i));
+    CLI_TRY(prepare_engine(p));
+    iso_scored *scored = calloc(count + 1, sizeof *scored);
+    float *logprobs = calloc(count + 1, length * sizeof *logprobs);
+    int code = scored && logprobs ? 0 : cli_no_memory();
+    for (int i = 0; scored && logprobs && i < count; i++)
+        scored[i] = (iso_scored){p->documents[i].ids, p->documents[i].length, logprobs + (size_t)i * length};
+    const double started = cli_now();
+    if (!code)
+        code = cli_check(iso_score(p->inference.engine, scored, count));
+    const double seconds = cli_now() - started;
+    free(scored);
+    free(logprobs);
+    return code ? code : cli_print_json(json_pack("{sf}", "seconds", seconds));
 }
 
 static int describe(const iso_runtime *runtime)
@@ -166,8 +202,7 @@ static int time_passes(probe *p, const json_t *prompts, int passes)
     iso_engine *engine = p->inference.engine;
     for (int i = 0; i < count; i++) {
         CLI_TRY(read_document(p, json_array_get(prompts, i), i));
-        const iso_request request = {p->documents[i].ids, p->documents[i].length, p->options.seq_len,
-                                     .ignore_end = true, .tag = i};
+        const iso_request request = request_for(p, i, p->options.seq_len);
         CLI_TRY(cli_check(iso_engine_submit(engine, &request)));
     }
     decoding d = {p->documents, count, 0, cli_now()};
@@ -194,6 +229,8 @@ static int answer(probe *p, json_t *request)
     const char *path;
     int max_tokens, passes;
     char sha256[65];
+    int top_k, context, sequences;
+    double temperature, top_p, repetition;
     if (json_unpack(request, "{!}") == 0)
         return describe(p->inference.runtime);
     if (json_unpack(request, "{so!}", "step", &ids) == 0)
@@ -210,6 +247,18 @@ static int answer(probe *p, json_t *request)
         return time_generation(p, ids, NULL, max_tokens);
     if (json_unpack(request, "{so si!}", "prompts", &ids, "passes", &passes) == 0)
         return time_passes(p, ids, passes);
+    if (json_unpack(request, "{si si!}", "context", &context, "sequences", &sequences) == 0) {
+        CLI_TRY(open_engine(p, context, sequences));
+        return cli_print_json(json_object());
+    }
+    if (json_unpack(request, "{so!}", "score", &ids) == 0)
+        return time_scoring(p, ids);
+    if (json_unpack(request, "{sF si sF sF!}", "temperature", &temperature, "top_k", &top_k, "top_p", &top_p,
+                    "repetition", &repetition) == 0) {
+        p->settings.distribution = (iso_distribution){(float)temperature, top_k, (float)top_p};
+        p->settings.penalties.repetition = (float)repetition;
+        return cli_print_json(json_object());
+    }
     return cli_error("not a request; tools/probe.c lists them");
 }
 
@@ -243,6 +292,7 @@ int main(int argc, const char **argv)
         {"lr", CLI_DOUBLE, &p.learning_rate, "RATE", "the constant learning rate (default 0)"},
         {"weight-decay", CLI_DOUBLE, &p.options.weight_decay, "RATE", "AdamW's decay (default 0)"},
         {"max-grad-norm", CLI_DOUBLE, &p.options.max_grad_norm, "NORM", "clip to this (default 0: never)"},
+        {"lora-rank", CLI_INT, &shared.lora_rank, "N", "train a new adapter on all projections", 1},
         {"keep-gradients", CLI_FLAG, &p.options.keep_gradients, NULL, "allow requests for gradients"},
         {"draft-tokens", CLI_INT, &p.draft_tokens, "N", "guess this far ahead from the text (default 0)"},
         CLI_SEED_OPTIONS(&shared),
