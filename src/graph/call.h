@@ -181,6 +181,7 @@ typedef struct {
     bool decays;
     bool largest;   /* a remap or a reduction takes that instead of the sum */
     int run, units; /* a remap's values in a unit, and units in an example of its input */
+    int turned[2];  /* if a remap only transposes matrices, their rows and columns in its input */
     iso_matmul_shape matmul;
     struct {
         bool exact, of_values, by_keys;

@@ -77,7 +77,8 @@ static iso_tensor *folded(lowering *l, iso_var *x, int cols)
         return t;
     if (!*copy || (*copy)->cols != cols) {
         iso_tensor *table = iso_external(l->g, "table", ISO_I32, 1, 1, &l->net->zero.data);
-        *copy = iso_remap(l->g, t, table, table, x->size, false, new_tensor(l, ISO_F32, x, cols));
+        *copy =
+            iso_remap(l->g, t, table, table, (iso_attrs){.run = x->size}, new_tensor(l, ISO_F32, x, cols));
     }
     return *copy;
 }
@@ -218,7 +219,8 @@ static iso_tensor *make(lowering *l, iso_var *x, int wish)
     case ISO_VAR_REMAP: {
         iso_tensor *from = lower_flat(l, x->in[0]), *table = table_of(l, &x->table);
         iso_tensor *inverse = table_of(l, &x->inverse);
-        return iso_remap(l->g, from, table, inverse, x->run, x->largest, new_tensor(l, ISO_F32, x, wish));
+        const iso_attrs how = {.run = x->run, .largest = x->largest, .turned = {x->turned[0], x->turned[1]}};
+        return iso_remap(l->g, from, table, inverse, how, new_tensor(l, ISO_F32, x, wish));
     }
     case ISO_VAR_CONVOLUTION:
         return lower_convolution(l, x, wish);
@@ -313,6 +315,7 @@ iso_status iso_net_lower(iso_net *net, iso_net_pass *pass)
     if (pass->backward)
         differentiate(&l, pass->output);
     free(l.vars);
+    iso_merge_expressions(g);
     ISO_TRY(iso_plan_make(&pass->plan, net->runtime));
     ISO_TRY(iso_require_memory(net->runtime, pass->plan.layout.bytes, "use smaller batches"));
     return iso_plan_load(&pass->plan, NULL);

@@ -53,7 +53,7 @@ struct iso_var {
     iso_expression *expression;
     int cols; /* in which an expression's smaller operands are one row or one column; 0 if any will do */
     iso_table table, inverse;
-    int run;
+    int run, turned[2];
     bool largest;
     float epsilon;
     iso_heads heads;

@@ -54,6 +54,20 @@ static void invert_table(iso_net *net, iso_var *y, const int32_t *table)
     free(readers);
 }
 
+/* Notes it if the table transposes a stack of matrices, which a back end can do faster than look it up. */
+static void find_turn(const int32_t *table, int units, int turned[2])
+{
+    const int cols = units > 1 ? table[1] : 0;
+    int rows = 1;
+    while (cols > 1 && rows < units && table[rows] == (int64_t)rows * cols)
+        rows++;
+    bool turns = rows > 1 && units % ((int64_t)rows * cols) == 0;
+    for (int i = 0; turns && i < units; i++)
+        turns = table[i] == i - i % (rows * cols) + i % rows * cols + i / rows % cols;
+    if (turns)
+        turned[0] = rows, turned[1] = cols;
+}
+
 iso_var *iso_net_remap(iso_net *net, iso_var *x, iso_dims dims, int32_t *table, int run, int width,
                        bool largest)
 {
@@ -61,6 +75,8 @@ iso_var *iso_net_remap(iso_net *net, iso_var *x, iso_dims dims, int32_t *table, 
     iso_var *y = table ? iso_net_append(net, "remap", remap) : NULL;
     if (y) {
         y->table = (iso_table){.rows = y->size / run, .cols = width};
+        if (run == 1 && width == 1 && !largest && y->size == x->size)
+            find_turn(table, y->size, y->turned);
         store_table(net, &y->table, table);
         invert_table(net, y, table);
     }

@@ -1,4 +1,4 @@
-/* The kernels of attention, layer by layer, for every back end: C and CUDA both compile this. Each makes one
+/* The reference kernels of attention, layer by layer; C and CUDA both compile this. Each makes one
  * item of its result, which depends on no other. attention.c and attention_grad.c define the same bits.
  *
  * All operands are f32, and `heads.queries` and `heads.keys` are an example's tokens.
@@ -44,6 +44,44 @@ ISO_INLINE iso_dots_row iso_dots_row_at(const iso_heads *h, int row)
     const iso_dots_row at = {example * h->queries + row % h->queries, head, example * h->keys,
                              head / (h->heads / h->kv_heads)};
     return at;
+}
+
+/* A back end's unit of work: up to 64 tokens of one head. They are keys if the stage goes by keys. */
+typedef struct {
+    int example, head, first, count;
+    int token; /* the row of the first */
+} iso_stage_run;
+
+ISO_INLINE int iso_stage_tokens(const iso_call *call)
+{
+    return call->attrs.stage.by_keys ? call->attrs.heads.keys : call->attrs.heads.queries;
+}
+
+ISO_INLINE int iso_stage_heads(const iso_call *call)
+{
+    return call->attrs.stage.by_keys ? call->attrs.heads.kv_heads : call->attrs.heads.heads;
+}
+
+/* The runs behind `rows` rows of the result. */
+ISO_INLINE int iso_stage_runs(const iso_call *call, int rows)
+{
+    const bool by_tokens = call->kind == ISO_OP_MIX || call->kind == ISO_OP_MIX_GRAD;
+    const int tokens = iso_stage_tokens(call);
+    return rows / tokens * (by_tokens ? iso_stage_heads(call) : 1) * ISO_CEIL_DIV(tokens, ISO_RUN);
+}
+
+ISO_INLINE iso_stage_run iso_stage_run_at(const iso_call *call, int index)
+{
+    const int tokens = iso_stage_tokens(call), runs = ISO_CEIL_DIV(tokens, ISO_RUN);
+    const int example = index / runs / iso_stage_heads(call), first = index % runs * ISO_RUN;
+    const iso_stage_run run = {example, index / runs % iso_stage_heads(call), first,
+                               ISO_MIN(ISO_RUN, tokens - first), example * tokens + first};
+    return run;
+}
+
+ISO_INLINE int iso_first_dots_row(const iso_heads *h, iso_stage_run queries)
+{
+    return (queries.example * h->heads + queries.head) * h->queries + queries.first;
 }
 
 ISO_INLINE float *iso_cell(const iso_view *cells, int row, int index, int size)
@@ -112,17 +150,28 @@ ISO_INLINE void iso_make_dot(const iso_call *call, int row, int key)
 }
 
 /* Without factors, the dots are the scores. */
+ISO_INLINE float iso_dots_factor(const iso_call *call, int row)
+{
+    const iso_dots_row at = iso_dots_row_at(&call->attrs.heads, row);
+    return call->in[1].type ? iso_row(&call->in[1], at.query)[at.head] : ISO_LOG2_E;
+}
+
+/* Adding 0 hides which of two zeros was taken as the largest. */
+ISO_INLINE float iso_run_top(float most, float factor)
+{
+    return ceilf(most * factor) + 0;
+}
+
 ISO_INLINE void iso_make_partial(const iso_call *call, int row, int run)
 {
     const iso_heads *h = &call->attrs.heads;
-    const iso_dots_row at = iso_dots_row_at(h, row);
-    const float factor = call->in[1].type ? iso_row(&call->in[1], at.query)[at.head] : ISO_LOG2_E;
+    const float factor = iso_dots_factor(call, row);
     const int count = ISO_MIN(ISO_RUN, h->keys - run * ISO_RUN);
     const float *dots = iso_row(&call->in[0], row) + run * ISO_RUN;
     float *partials = iso_row(&call->out[0], row), *terms = partials + run * ISO_RUN, most = -INFINITY;
     for (int j = 0; j < count; j++)
         most = iso_max(dots[j], most);
-    const float top = ceilf(most * factor);
+    const float top = iso_run_top(most, factor);
     for (int j = 0; j < count; j++)
         terms[j] =
             dots[j] == -INFINITY ? 0 : iso_softmax_term(fmaf(dots[j], factor, -top), call->attrs.stage.exact);
@@ -130,6 +179,12 @@ ISO_INLINE void iso_make_partial(const iso_call *call, int row, int run)
     partials[h->keys + 2 * run + 1] = iso_block_dot(terms, NULL, count, 0);
     if (!run)
         partials[call->out[0].cols - 1] = factor;
+}
+
+ISO_INLINE void iso_write_notes(const iso_call *call, int row, float top, float sum)
+{
+    iso_row(&call->out[1], row)[0] = top + iso_log2(sum);
+    iso_row(&call->out[1], row)[1] = iso_row(&call->in[0], row)[call->in[0].cols - 1];
 }
 
 ISO_INLINE void iso_make_mix(const iso_call *call, int token, int head)
@@ -158,23 +213,29 @@ ISO_INLINE void iso_make_mix(const iso_call *call, int token, int head)
     }
     for (int d = 0; d < size; d++)
         iso_row(&call->out[0], token)[head * size + d] = fmaf(o[d], 1 / sum, 0);
-    iso_row(&call->out[1], row)[0] = top + iso_log2(sum);
-    iso_row(&call->out[1], row)[1] = partials[call->in[0].cols - 1];
+    iso_write_notes(call, row, top, sum);
 }
 
 /* The cells of O are the blocks of its row pack. */
+ISO_INLINE float iso_softmax_delta(const iso_call *call, int token, int head)
+{
+    const int size = call->attrs.heads.head_size;
+    const float *d_out = iso_cell(&call->in[4], token, head, size);
+    float o[ISO_MAX_HEAD];
+    for (int d = 0, col = head * size; d < size; d++, col++) {
+        const float *block = iso_cell(&call->in[3], token, col / ISO_BLOCK, ISO_BLOCK);
+        o[d] = block[col % ISO_BLOCK] * block[ISO_BLOCK];
+    }
+    return iso_head_dot(d_out, o, size, 0) * d_out[size];
+}
+
 ISO_INLINE void iso_make_softmax_grad(const iso_call *call, int row, int run)
 {
     const iso_heads *h = &call->attrs.heads;
     const int size = h->head_size;
     const iso_dots_row at = iso_dots_row_at(h, row);
     const float *notes = iso_row(&call->in[1], row), *d_out = iso_cell(&call->in[4], at.query, at.head, size);
-    float o[ISO_MAX_HEAD];
-    for (int d = 0, col = at.head * size; d < size; d++, col++) {
-        const float *block = iso_cell(&call->in[3], at.query, col / ISO_BLOCK, ISO_BLOCK);
-        o[d] = block[col % ISO_BLOCK] * block[ISO_BLOCK];
-    }
-    const float delta = iso_head_dot(d_out, o, size, 0) * d_out[size];
+    const float delta = iso_softmax_delta(call, at.query, at.head);
     for (int key = run * ISO_RUN; key < ISO_MIN(h->keys, (run + 1) * ISO_RUN); key++) {
         const float dot = iso_row(&call->in[0], row)[key];
         float *ds = iso_row(&call->out[0], row) + key, *weight = iso_row(&call->out[1], row) + key;

@@ -19,18 +19,23 @@ static void expression_gradient(iso_graph *g, const iso_node *node, iso_tensor *
 
 static const iso_op expression_op = {ISO_OP_EXPRESSION, true, evaluate, expression_gradient};
 
-/* Operands that no term reads are left out, so that they need not be kept. */
-static iso_tensor *append_expression(iso_graph *g, const iso_op *op, const iso_expression *e,
-                                     iso_tensor *const *operands, iso_tensor *y)
+const iso_expression *iso_keep_expression(iso_graph *g, const iso_expression *e)
 {
     iso_expression *copy = malloc(sizeof *copy);
     if (!copy || iso_push(&g->expressions, copy)) {
         free(copy);
         g->status = iso_no_memory();
-        return &g->dummy;
+        return NULL;
     }
     *copy = *e;
-    iso_node node = {op, {.expression = copy}, .out = {y}};
+    return copy;
+}
+
+/* Operands that no term reads are left out, so that they need not be kept. */
+static iso_tensor *append_expression(iso_graph *g, const iso_op *op, const iso_expression *e,
+                                     iso_tensor *const *operands, iso_tensor *y)
+{
+    iso_node node = {op, {.expression = iso_keep_expression(g, e)}, .out = {y}};
     for (const iso_term *term = e->terms; term < e->terms + e->count; term++)
         if (term->kind == ISO_TERM_OPERAND)
             node.in[term->of[0]] = operands[term->of[0]];

@@ -86,7 +86,8 @@ static void pick_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 static void spread_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 {
     iso_tensor *x = node->in[0];
-    iso_flow(g, x, iso_remap(g, dy, node->extra, node->in[1], x->cols, false, iso_tensor_like(g, x)));
+    iso_flow(g, x,
+             iso_remap(g, dy, node->extra, node->in[1], (iso_attrs){.run = x->cols}, iso_tensor_like(g, x)));
 }
 
 static const iso_op spread_op = {ISO_OP_GATHER, true, gather, spread_gradient};

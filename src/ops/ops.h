@@ -17,9 +17,14 @@ iso_tensor *iso_swiglu(iso_graph *g, iso_tensor *x, int width);
 iso_tensor *iso_evaluate(iso_graph *g, const iso_expression *e, iso_tensor *const *operands, iso_tensor *y);
 iso_tensor *iso_evaluate_text(iso_graph *g, const char *text, const float *numbers,
                               iso_tensor *const *operands, iso_tensor *y);
-/* Fills `y` as remap.h describes. Row u of `inverse` lists the rows of `table` that hold u. */
-iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, int run,
-                      bool largest, iso_tensor *y);
+/* A copy that lasts as long as the graph. */
+const iso_expression *iso_keep_expression(iso_graph *g, const iso_expression *e);
+/* For a finished graph, in which no operand of an expression changes later. */
+void iso_merge_expressions(iso_graph *g);
+/* Fills `y` as remap.h describes, with the `run`, `largest` and `turned` of `how`. Row u of `inverse` lists
+ * the rows of `table` that hold u. */
+iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, iso_attrs how,
+                      iso_tensor *y);
 /* Each `rows` rows of `a` times the next a->cols rows of `b`. */
 iso_tensor *iso_matmul(iso_graph *g, iso_tensor *a, iso_tensor *b, int rows);
 /* Fills `y`. The filters are one row, and so are the `turned` ones, [row][column][output][channel], which

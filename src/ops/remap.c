@@ -16,7 +16,9 @@ static iso_status remap(const iso_call *call)
 static void remap_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 {
     const iso_node back = {node->op,
-                           {.run = node->attrs.run, .units = node->in[1]->rows},
+                           {.run = node->attrs.run,
+                            .units = node->in[1]->rows,
+                            .turned = {node->attrs.turned[1], node->attrs.turned[0]}},
                            .in = {dy, node->extra, node->out[1]},
                            .out = {iso_tensor_like(g, node->in[0])}};
     iso_flow(g, node->in[0], iso_append(g, back));
@@ -24,13 +26,10 @@ static void remap_gradient(iso_graph *g, const iso_node *node, iso_tensor *dy)
 
 static const iso_op remap_op = {ISO_OP_REMAP, false, remap, remap_gradient};
 
-iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, int run,
-                      bool largest, iso_tensor *y)
+iso_tensor *iso_remap(iso_graph *g, iso_tensor *x, iso_tensor *table, iso_tensor *inverse, iso_attrs how,
+                      iso_tensor *y)
 {
-    iso_tensor *choices = largest ? iso_tensor_along(g, ISO_I32, y, y->cols) : NULL;
-    return iso_append(g, (iso_node){&remap_op,
-                                    {.run = run, .units = inverse->rows, .largest = largest},
-                                    .in = {x, table},
-                                    .out = {y, choices},
-                                    inverse});
+    iso_tensor *choices = how.largest ? iso_tensor_along(g, ISO_I32, y, y->cols) : NULL;
+    how.units = inverse->rows;
+    return iso_append(g, (iso_node){&remap_op, how, .in = {x, table}, .out = {y, choices}, inverse});
 }

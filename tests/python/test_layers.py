@@ -59,7 +59,7 @@ def kinked(a, b):
 LAYERS = {
     "linear": F.linear,
     "tied_embedding": lambda ids, table: F.linear(F.embedding(ids, table), table * 0.5 + 0.125),
-    "conv2d": functools.partial(F.conv2d, stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+    "conv2d": functools.partial(F.conv2d, stride=2, padding=(2, 1), dilation=(2, 1)),
     "wide_conv2d": functools.partial(F.conv2d, stride=2, padding=(1, 0)),
     "pooled_conv2d": lambda *operands: F.max_pool2d(F.conv2d(*operands, padding=1).relu(), 2),
     "sparse_conv2d": lambda x, weight: F.max_pool2d(F.conv2d(x, weight, None, (2, 1), (2, 0), (1, 2)), 2),

@@ -90,7 +90,7 @@ static iso_var *convolved(layer_trial *t, iso_var *x, iso_window window)
 
 static iso_var *conv2d(layer_trial *t)
 {
-    return convolved(t, image(t), (iso_window){.stride = {2, 1}, .padding = {1, 2}, .dilation = {1, 2}});
+    return convolved(t, image(t), (iso_window){.stride = {2, 2}, .padding = {2, 1}, .dilation = {2, 1}});
 }
 
 /* Enough outputs for a product with patches. */

@@ -13,6 +13,7 @@ typedef struct {
     int pixels, depth;      /* the most windows in a band, and the values in each */
     int width;              /* values in a line of the copy */
     bool may_skip;          /* the shapes, and for dx the filters, let a kernel pass over the zeros of dy */
+    bool skips_gaps;        /* likewise, the zeros that a stride spreads it with */
     size_t copied, stretch; /* room for a thread's copy, and for that with its sums after it */
     int *windows, *within;  /* the two kinds of offset */
     float *copies;

@@ -106,25 +106,26 @@ typedef struct {
     int rows, cols, count;
     bool continues;
     float *result;
+    int skipped; /* rows of `starts` and of the result that lie between each two of its own */
 } weighing;
 
 /* Rows past the last repeat it. */
 V_INLINE void weigh_micro(int rows, int vecs, const weighing *w, int row, int col)
 {
-    const int cols = w->cols, left = cols - col, live = w->rows - row;
+    const int cols = w->cols, left = cols - col, live = w->rows - row, every = w->skipped + 1;
     const float *x[TALL_ROWS], *weights = w->weights + col;
-    float *result = w->result + (size_t)row * cols + col;
+    float *result = w->result + (size_t)row * every * cols + col;
     vec sums[TALL_ROWS][MICRO_VECS], across[MICRO_VECS];
     UNROLLED (int i = 0; i < rows; i++) {
-        x[i] = w->x + w->starts[row + ISO_MIN(i, live - 1)];
+        x[i] = w->x + w->starts[(row + ISO_MIN(i, live - 1)) * every];
         UNROLLED (int j = 0; j < vecs; j++)
             sums[i][j] = v_zero();
     }
     if (w->continues)
         UNROLLED (int i = 0; i < rows; i++)
             UNROLLED (int j = 0; j < vecs; j++)
-                sums[i][j] =
-                    v_load_some(result + ISO_MIN(i, live - 1) * cols + j * ISO_LANES, left - j * ISO_LANES);
+                sums[i][j] = v_load_some(result + ISO_MIN(i, live - 1) * every * cols + j * ISO_LANES,
+                                         left - j * ISO_LANES);
     for (const int *step = w->steps, *end = step + w->count; step < end; step++, weights += cols) {
         UNROLLED (int j = 0; j < vecs; j++)
             across[j] = v_load_some(weights + j * ISO_LANES, left - j * ISO_LANES);
@@ -137,7 +138,7 @@ V_INLINE void weigh_micro(int rows, int vecs, const weighing *w, int row, int co
     UNROLLED (int i = 0; i < rows; i++)
         UNROLLED (int j = 0; j < vecs; j++)
             if (i < live)
-                v_store_some(result + i * cols + j * ISO_LANES, v_add(sums[i][j], across[j]),
+                v_store_some(result + i * every * cols + j * ISO_LANES, v_add(sums[i][j], across[j]),
                              left - j * ISO_LANES);
 }
 
@@ -152,6 +153,23 @@ static void weigh(const weighing *w)
                 weigh_micro(TALL_ROWS, 1, w, row, col);
 }
 
+/* One line of dx after a stride. Each tap meets only the places where it does not fall between the pixels of
+ * dy. */
+static void weigh_spread(const banding *b, const float *copy, const int *windows, int line, float *dx)
+{
+    const iso_convolution *c = b->c;
+    const int every = c->across.spread;
+    memset(dx, 0, sizeof *dx * c->across.places * c->outputs);
+    for (int tap = 0; tap < c->down.taps * c->across.taps; tap++) {
+        const int first = (every - iso_tap_position(&c->across, 0, tap % c->across.taps) % every) % every;
+        const float *filters = (const float *)b->call->in[1].data + tap * c->channels * c->outputs;
+        if (iso_pixel_at(&c->down, iso_tap_position(&c->down, line, tap / c->across.taps)) >= 0)
+            weigh(&(weighing){copy, filters, NULL, windows + first, b->within + tap * c->channels,
+                              ISO_CEIL_DIV(c->across.places - first, every), c->outputs, c->channels, true,
+                              dx + first * c->outputs, every - 1});
+    }
+}
+
 static void convolve_band(const void *context, int task, const iso_worker *worker)
 {
     const banding *b = context;
@@ -163,6 +181,10 @@ static void convolve_band(const void *context, int task, const iso_worker *worke
     float *y = (float *)b->call->out[0].data + line * c->across.places * c->outputs;
     if (b->may_skip && iso_is_mostly_zeros(copy, rows * b->width))
         iso_scatter_band(b, copy, rows, count, sums_of(b, worker), y);
+    else if (b->skips_gaps)
+        for (int i = 0; i < count; i++)
+            weigh_spread(b, copy, b->windows + i * c->across.places, first + i,
+                         y + i * c->across.places * c->outputs);
     else
         weigh(&(weighing){copy, b->call->in[1].data, b->call->in[2].data, b->windows, b->within,
                           count * c->across.places, c->outputs, b->depth, .result = y});
@@ -177,7 +199,9 @@ static size_t work_in(const banding *b, const iso_view *y)
 void iso_convolve_bands(const iso_call *call, const iso_cpu *cpu)
 {
     banding b = open_bands(call, cpu);
-    b.may_skip = b.may_skip && iso_is_all_finite(call->in[1].data, call->in[1].cols);
+    const bool has_gaps = b.c->down.spread * b.c->across.spread > 1;
+    const bool finite = (b.may_skip || has_gaps) && iso_is_all_finite(call->in[1].data, call->in[1].cols);
+    b.may_skip &= finite, b.skips_gaps = has_gaps && finite;
     const int examples = iso_convolved_lines(b.c, &call->out[0]) / b.c->down.places;
     iso_pool_run(cpu->pool, examples * b.bands, work_in(&b, &call->out[0]), convolve_band, &b);
 }

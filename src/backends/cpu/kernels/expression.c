@@ -152,17 +152,37 @@ static void expression_area(const iso_call *call, const iso_cpu *cpu, area at, i
     iso_finish(call, at, tiles[0]);
 }
 
-/* Without a tail or a repeated row or column, the values are just one long row. */
+/* Without a tail, the values are just one long row. Short rows that repeat make that slow. */
 static bool is_flat(const iso_call *call)
 {
     const iso_view *y = &call->out[0];
     bool flat = !call->in[ISO_ADDEND].type && !call->out[ISO_ROWS].type && !call->out[ISO_COLUMNS].type;
-    for (const iso_view *x = call->in; x < call->in + ISO_MAX_OPERANDS; x++)
+    for (const iso_view *x = call->in; y->cols < ISO_LANES && x < call->in + ISO_MAX_OPERANDS; x++)
         flat &= x->rows * x->cols <= 1 || (x->rows == y->rows && x->cols == y->cols);
     return flat;
 }
 
-/* Whole chunks of the operands are read where they lie, and the last term goes straight to the result. */
+/* The operand's values for `count` of the result's from `at` on: in place if they fill a chunk, else in `to`.
+ */
+static const float *read_stretch(const iso_view *x, const iso_view *y, int at, int count, chunk *to)
+{
+    const bool whole = x->rows == y->rows && x->cols == y->cols;
+    const int cols = whole || x->rows * x->cols == 1 ? INT32_MAX : y->cols;
+    for (int done = 0, row = at / cols, col = at % cols; done < count; row++, col = 0) {
+        const float *from = whole ? (const float *)x->data + at : iso_operand_at(x, row, col);
+        const int length = ISO_MIN(count - done, cols - col);
+        const bool repeats = !whole && x->cols == 1;
+        if (length == CHUNK_VALUES && !repeats)
+            return from;
+        for (int j = 0; j < length; j += ISO_LANES)
+            v_store_some(to->lanes + done + j, repeats ? v_set(*from) : v_load_some(from + j, length - j),
+                         CHUNK_VALUES - done - j);
+        done += length;
+    }
+    return to->lanes;
+}
+
+/* The last term goes straight to the result. */
 static void evaluate_stretch(const void *context, int task, const iso_worker *worker)
 {
     const iso_call *call = context;
@@ -174,17 +194,14 @@ static void evaluate_stretch(const void *context, int task, const iso_worker *wo
     open_terms(e, values, places);
     for (int at = task * TASK_VALUES; at < end; at += CHUNK_VALUES) {
         const area band = {0, at, 1, ISO_MIN(CHUNK_VALUES, end - at)};
-        const bool whole = band.cols == CHUNK_VALUES;
-        const bool direct = whole && e->terms[last].kind > ISO_TERM_NOISE;
+        const bool direct = band.cols == CHUNK_VALUES && e->terms[last].kind > ISO_TERM_NOISE;
         float *y = (float *)call->out[0].data + at;
-        for (int n = 0; n <= last - direct; n++) {
-            const iso_view *x = e->terms[n].kind == ISO_TERM_OPERAND ? &call->in[e->terms[n].of[0]] : NULL;
-            places[n] = x && x->rows * x->cols > 1 ? (const float *)x->data + at : values[n].lanes;
-            if (places[n] == values[n].lanes)
+        for (int n = 0; n <= last - direct; n++)
+            if (e->terms[n].kind == ISO_TERM_OPERAND)
+                places[n] =
+                    read_stretch(&call->in[e->terms[n].of[0]], &call->out[0], at, band.cols, &values[n]);
+            else
                 fill_term(call, n, band, places, values);
-            else if (!whole)
-                places[n] = memcpy(values[n].lanes, places[n], band.cols * sizeof *y);
-        }
         if (direct)
             compute_term(e->terms[last], places, CHUNK_VALUES, y);
         else

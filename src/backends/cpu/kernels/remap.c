@@ -112,9 +112,35 @@ static void remap_units(const void *context, int task, const iso_worker *worker)
     }
 }
 
+/* Up to 128 x 128 values of one matrix. Adding 0 is what a sum of one value does. */
+static void turn_tile(const void *context, int task, const iso_worker *worker)
+{
+    const iso_call *call = context;
+    const int rows = call->attrs.turned[0], cols = call->attrs.turned[1];
+    const int down = ISO_CEIL_DIV(rows, ISO_BLOCK), across = ISO_CEIL_DIV(cols, ISO_BLOCK);
+    const int top = task / across % down * ISO_BLOCK, left = task % across * ISO_BLOCK;
+    const int height = ISO_MIN(ISO_BLOCK, rows - top), width = ISO_MIN(ISO_BLOCK, cols - left);
+    const int matrix = task / across / down * rows * cols;
+    const float *x = (const float *)call->in[0].data + matrix + top * cols + left;
+    float *y = (float *)call->out[0].data + matrix + left * rows + top;
+    iso_tile_values *tiles = worker->scratch;
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < width; j += ISO_LANES)
+            v_store(&tiles[0][i][j], v_add(v_load_some(x + i * cols + j, width - j), v_zero()));
+    iso_transpose(tiles[0], ISO_TILE_STRIDE, height, width, tiles[1], ISO_TILE_STRIDE);
+    for (int j = 0; j < width; j++)
+        for (int i = 0; i < height; i += ISO_LANES)
+            v_store_some(y + j * rows + i, v_load(&tiles[1][j][i]), height - i);
+}
+
 void iso_remap_examples(const iso_call *call, const iso_cpu *cpu)
 {
-    const int units = iso_remapped_units(call);
+    const int units = iso_remapped_units(call), rows = call->attrs.turned[0], cols = call->attrs.turned[1];
+    if (ISO_MIN(rows, cols) >= ISO_LANES / 2) {
+        const int tiles = ISO_CEIL_DIV(rows, ISO_BLOCK) * ISO_CEIL_DIV(cols, ISO_BLOCK);
+        iso_pool_run(cpu->pool, units / (rows * cols) * tiles, units, turn_tile, call);
+        return;
+    }
     iso_pool_run(cpu->pool, ISO_CEIL_DIV(units, task_units(call)),
                  (size_t)units * call->attrs.run * call->in[1].cols, remap_units, call);
 }
