@@ -12,6 +12,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +85,29 @@ def as_cuda_graph(work: Callable[[], None]) -> Callable[[], float]:
     return turn
 
 
-def time_torch(s: Shape, dtype: Any, backward: bool, options: argparse.Namespace) -> float:
+def by_stages(q: Any, k: Any, v: Any, mask: Any) -> Any:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return (scores if mask is None else scores.masked_fill_(mask, -torch.inf)).softmax(-1) @ v
+
+
+def time_torch(s: Shape, dtype: Any, layered: bool, backward: bool, options: argparse.Namespace) -> float:
     q, k, v, d_out = (
         torch.randn(s.batch, heads, s.tokens, s.size, dtype=dtype, device=options.device)
         for heads in (s.heads, s.kv_heads, s.kv_heads, s.heads)
     )
     operands = [x.requires_grad_(backward) for x in (q, k, v)]
+    attend = partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        is_causal=not options.unmasked,
+        enable_gqa=s.heads != s.kv_heads,
+    )
+    if layered:
+        later = torch.ones(s.tokens, s.tokens, dtype=torch.bool, device=options.device).triu(1)
+        attend = partial(by_stages, mask=None if options.unmasked else later)
 
     def work() -> None:
-        y = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=not options.unmasked, enable_gqa=s.heads != s.kv_heads
-        )
+        y = attend(q, k, v)
         if backward:
             torch.autograd.grad(y, operands, d_out)
 
@@ -115,14 +128,20 @@ def time_isobit(timer: Any, s: Shape, layered: bool, backward: bool, options: ar
 
 
 def measure(timer: Any, s: Shape, backward: bool, options: argparse.Namespace) -> list[str]:
-    fused = time_isobit(timer, s, False, backward, options)
-    peers = {name: time_torch(s, getattr(torch, name), backward, options) for name in options.dtypes}
+    ours = time_isobit(timer, s, options.layered, backward, options)
+    peers = {
+        name: time_torch(s, getattr(torch, name), options.layered, backward, options)
+        for name in options.dtypes
+    }
     best = min(peers, key=peers.__getitem__)
-    layered = s.scores <= options.layered_scores and time_isobit(timer, s, True, backward, options)
-    kernels = sum(seconds for name, seconds in fused["ops"] if name.startswith("attention"))
-    times = [form and form[dispatch] for form in (fused, layered) for dispatch in ("single", "separate")]
-    cells = [f"{seconds * 1000:.4g}" if seconds else "" for seconds in (*times, peers[best])]
-    return [*cells, best, f"{peers[best] / fused['single']:.2f}x", f"{peers[best] / kernels:.2f}x"]
+    kernels = sum(seconds for name, seconds in ours["ops"] if name.startswith("attention"))
+    cells = [f"{seconds * 1000:.4g}" for seconds in (ours["single"], ours["separate"], peers[best])]
+    return [
+        *cells,
+        best,
+        f"{peers[best] / ours['single']:.2f}x",
+        f"{peers[best] / kernels:.2f}x" if kernels else "",
+    ]
 
 
 def parse() -> argparse.Namespace:
@@ -135,14 +154,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--unmasked", action="store_true", help="in place of causal")
     parser.add_argument("--batch-tokens", type=int, help="shorter sequences are batched up to this")
     parser.add_argument("--scores", type=int, help="leave out rows with more scores than this")
-    parser.add_argument("--layered-scores", type=int, help="the same, for the layer-by-layer form")
+    parser.add_argument("--layered", action="store_true", help="both go stage by stage, and keep the scores")
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16", "float32"], help="PyTorch's")
     parser.add_argument("--cudnn", action="store_true", help="on a GPU, in place of PyTorch's flash kernel")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=0.3, help="of turns for each figure")
-    device = parser.parse_args().device
+    device, layered = parser.parse_args().device, parser.parse_args().layered
     batch_tokens, scores, layered_scores = DEFAULTS[device]
-    parser.set_defaults(batch_tokens=batch_tokens, scores=scores, layered_scores=layered_scores)
+    parser.set_defaults(batch_tokens=batch_tokens, scores=layered_scores if layered else scores)
     parser.set_defaults(dtypes=["bfloat16", "float32" if device == "cpu" else "float16"])
     return parser.parse_args()
 
@@ -150,8 +169,8 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     torch.set_num_threads(options.threads)
-    columns = ["heads, KV heads, width", "batch x tokens", "pass", "data-flow, ms", "separate"]
-    columns += ["layered", "separate", "PyTorch", "in", "ratio", "from packed heads"]
+    columns = ["heads, KV heads, width", "batch x tokens", "pass", "isobit, ms", "separate"]
+    columns += ["PyTorch", "in", "ratio", "from packed heads"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     command = [options.build / "isobit-attention-timer", options.device]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as timer:

@@ -26,6 +26,8 @@ WAYS: list[dict[str, int | str]] = [
     {"lora_rank": 8},
     {"math": "x8", "micro_batch": 7, "recompute": True},
     {"math": "x8", "lora_rank": 8},
+    {"isa": "avx2"},
+    {"isa": "avx2", "math": "x8"},
 ]
 # A GPU that lacks a path takes the best that it has.
 C_TESTS = [

@@ -19,6 +19,11 @@ ISO_INLINE float iso_softmax_term(float x, bool exact)
     return exact ? iso_exp2_coarse(x) : iso_exp2(x);
 }
 
+ISO_INLINE float iso_masked_term(const iso_call *call, float dot, float factor, float shift)
+{
+    return dot == -INFINITY ? 0 : iso_softmax_term(fmaf(dot, factor, -shift), call->attrs.stage.exact);
+}
+
 ISO_INLINE int iso_partials_cols(int keys)
 {
     return keys + 2 * ISO_CEIL_DIV(keys, ISO_RUN) + 1;
@@ -139,6 +144,11 @@ ISO_INLINE void iso_make_cell(const iso_call *call, int row, int index)
 }
 
 /* With a scalar, it makes the scores themselves, for layers other than the partial softmax. */
+ISO_INLINE float iso_score(const iso_call *call, float dot, float query_scale)
+{
+    return call->attrs.scalar ? dot * (query_scale * call->attrs.scalar) : dot;
+}
+
 ISO_INLINE void iso_make_dot(const iso_call *call, int row, int key)
 {
     const int size = call->attrs.heads.head_size;
@@ -146,7 +156,7 @@ ISO_INLINE void iso_make_dot(const iso_call *call, int row, int key)
     const float *query = iso_cell(&call->in[0], at.query, at.head, size);
     const float dot =
         iso_cell_dot(query, iso_cell(&call->in[1], at.first_key + key, at.key_head, size), size);
-    iso_row(&call->out[0], row)[key] = call->attrs.scalar ? dot * (query[size] * call->attrs.scalar) : dot;
+    iso_row(&call->out[0], row)[key] = iso_score(call, dot, query[size]);
 }
 
 /* Without factors, the dots are the scores. */
@@ -173,8 +183,7 @@ ISO_INLINE void iso_make_partial(const iso_call *call, int row, int run)
         most = iso_max(dots[j], most);
     const float top = iso_run_top(most, factor);
     for (int j = 0; j < count; j++)
-        terms[j] =
-            dots[j] == -INFINITY ? 0 : iso_softmax_term(fmaf(dots[j], factor, -top), call->attrs.stage.exact);
+        terms[j] = iso_masked_term(call, dots[j], factor, top);
     partials[h->keys + 2 * run] = top;
     partials[h->keys + 2 * run + 1] = iso_block_dot(terms, NULL, count, 0);
     if (!run)
@@ -229,25 +238,36 @@ ISO_INLINE float iso_softmax_delta(const iso_call *call, int token, int head)
     return iso_head_dot(d_out, o, size, 0) * d_out[size];
 }
 
+ISO_INLINE void iso_write_softmax_grad(const iso_call *call, int row, int key, float dot, float dp,
+                                       float d_out_scale, float delta)
+{
+    const float *notes = iso_row(&call->in[1], row), p = iso_masked_term(call, dot, notes[1], notes[0]);
+    iso_row(&call->out[0], row)[key] = dot == -INFINITY ? 0 : p * fmaf(dp, d_out_scale, -delta);
+    iso_row(&call->out[1], row)[key] = dot == -INFINITY ? 0 : p * d_out_scale;
+}
+
 ISO_INLINE void iso_make_softmax_grad(const iso_call *call, int row, int run)
 {
     const iso_heads *h = &call->attrs.heads;
     const int size = h->head_size;
     const iso_dots_row at = iso_dots_row_at(h, row);
-    const float *notes = iso_row(&call->in[1], row), *d_out = iso_cell(&call->in[4], at.query, at.head, size);
+    const float *d_out = iso_cell(&call->in[4], at.query, at.head, size);
     const float delta = iso_softmax_delta(call, at.query, at.head);
     for (int key = run * ISO_RUN; key < ISO_MIN(h->keys, (run + 1) * ISO_RUN); key++) {
-        const float dot = iso_row(&call->in[0], row)[key];
-        float *ds = iso_row(&call->out[0], row) + key, *weight = iso_row(&call->out[1], row) + key;
-        *ds = *weight = 0;
-        if (dot == -INFINITY)
-            continue;
-        const float p = iso_softmax_term(fmaf(dot, notes[1], -notes[0]), call->attrs.stage.exact);
         const float dp =
             iso_cell_dot(d_out, iso_cell(&call->in[2], at.first_key + key, at.key_head, size), size);
-        *ds = p * fmaf(dp, d_out[size], -delta);
-        *weight = p * d_out[size];
+        iso_write_softmax_grad(call, row, key, iso_row(&call->in[0], row)[key], dp, d_out[size], delta);
     }
+}
+
+/* The weights between a run and the other tokens from `first` on, in one query head. A query has a row. */
+ISO_INLINE const float *iso_weights_of(const iso_call *call, iso_stage_run run, int head, int first)
+{
+    const iso_heads *h = &call->attrs.heads;
+    const bool by_keys = call->attrs.stage.by_keys;
+    return iso_row(&call->in[0],
+                   (run.example * h->heads + head) * h->queries + (by_keys ? first : run.first)) +
+           (by_keys ? run.first : first);
 }
 
 /* dQ mixes keys along a row of weights. dK and dV mix down a column, for each query head of their group. */

@@ -1,5 +1,5 @@
 /* Attention, layer by layer. A task takes one run of one head's tokens past each run of the other tokens, and
- * multiplies their cells as floats, in either arithmetic. */
+ * multiplies their cells. */
 #include "ops/attention_stages.h"
 
 #include "heads.h"
@@ -15,6 +15,7 @@ typedef struct {
     float peaks[ISO_RUN], scales[ISO_RUN]; /* of the square's rows */
     iso_stage_run run;
     int size, channels;
+    bool pairs; /* cells are read as words of two integers, not as floats */
 } workspace;
 
 _Static_assert(sizeof(workspace) <= ISO_WORKER_TILES * sizeof(iso_tile_values), "it fits a worker's tiles");
@@ -24,6 +25,7 @@ static workspace *open_task(const iso_call *call, int task, const iso_worker *wo
     workspace *w = worker->scratch;
     w->run = iso_stage_run_at(call, task);
     w->size = call->attrs.heads.head_size, w->channels = ISO_ROUND_UP(w->size, ISO_LANES);
+    w->pairs = call->attrs.stage.exact && (call->kind == ISO_OP_SCORES || call->kind == ISO_OP_SOFTMAX_GRAD);
     return w;
 }
 
@@ -31,8 +33,12 @@ static void read_cells(workspace *w, const iso_view *cells, int row, int head, i
 {
     for (int i = 0; i < count; i++) {
         const float *cell = iso_cell(cells, row + i, head, w->size);
-        for (int d = 0; d < w->size; d += ISO_LANES)
+        for (int d = 0; !w->pairs && d < w->size; d += ISO_LANES)
             v_store(to + i * w->channels + d, v_load_some(cell + d, w->size - d));
+        for (int d = 0; w->pairs && d < w->size; d += 2 * ISO_LANES)
+            v_store(to + i * w->channels + d / 2,
+                    v_narrow(v_round(v_load_some(cell + d, w->size - d), v_set(1)),
+                             v_round(v_load_some(cell + d + ISO_LANES, w->size - d - ISO_LANES), v_set(1))));
         w->cell_scales[i] = cell[w->size];
     }
 }
@@ -43,9 +49,10 @@ static void read_cells(workspace *w, const iso_view *cells, int row, int head, i
 static void multiply_cells(workspace *w, const iso_view *cells, int row, int head, int count)
 {
     read_cells(w, cells, row, head, count, w->cells);
-    iso_transpose(w->cells, w->channels, count, w->size, w->part, ISO_RUN);
-    iso_multiply_words(FLOAT_WORDS, (broadcast){w->own, w->channels, 1}, w->run.count, w->part, ISO_RUN,
-                       count, w->size, w->square[0], ISO_RUN);
+    const int words = w->pairs ? w->size / 2 : w->size;
+    iso_transpose(w->cells, w->channels, count, words, w->part, ISO_RUN);
+    iso_multiply_words(w->pairs ? EXACT_WORDS : FLOAT_WORDS, (broadcast){w->own, w->channels, 1},
+                       w->run.count, w->part, ISO_RUN, count, words, w->square[0], ISO_RUN);
     for (int i = 0; i < w->run.count; i++)
         for (int j = 0; j < count; j += ISO_LANES)
             v_store(&w->square[i][j], v_mul(v_load(&w->square[i][j]), v_load(w->cell_scales + j)));
@@ -210,9 +217,7 @@ static void read_weights(const iso_call *call, workspace *w, int head, int first
 {
     const iso_heads *h = &call->attrs.heads;
     const bool by_keys = call->attrs.stage.by_keys;
-    const float *from =
-        iso_row(&call->in[0], (w->run.example * h->heads + head) * h->queries) +
-        (by_keys ? (size_t)first * h->keys + w->run.first : (size_t)w->run.first * h->keys + first);
+    const float *from = iso_weights_of(call, w->run, head, first);
     const int rows = by_keys ? count : w->run.count, cols = by_keys ? w->run.count : count;
     float *to = by_keys ? w->part : w->square[0];
     for (int i = 0; i < ISO_ROUND_UP(rows, ISO_LANES); i++)
