@@ -20,7 +20,7 @@ import gpu_training
 import probe
 
 HERE = Path(__file__).resolve().parent
-PARTS = ["checks", "training", "inference", "streams", "shapes"]
+PARTS = ["checks", "training", "inference", "streams"]
 Timing = Callable[[], list[str]]
 
 
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument(
         "--build", type=Path, default=probe.BUILD, help="the folder with isobit, its probe and the C tests"
     )
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "shapes"], default=PARTS)
     parser.add_argument(
         "--shapes",
         nargs="+",

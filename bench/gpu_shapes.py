@@ -35,6 +35,7 @@ WORKS = {
     "decode": Work("decode", 1, 128),
     "decode-sampled": Work("decode", 1, 128, sampled=True),
     "decode-long": Work("decode", 1, 16384),
+    "2-streams": Work("decode", 2, 16384),
     "8-streams": Work("decode", 8, 4096),
     "64-streams": Work("decode", 64, 128),
     "64-sampled": Work("decode", 64, 128, sampled=True),

@@ -61,6 +61,8 @@ static const shape shapes[] = {
      "",
      {3, .targets = "embed_tokens,up_proj,lm_head"}},
     {"long_context", "llama", 700, 64, 64, 1, 2, 1, 64, 17000, ""},
+    {"long_wide_heads", "mistral", 700, 64, 64, 2, 20, 1, 128, 2600, ", 'sliding_window': 2100"},
+    {"long_other_heads", "llama", 700, 64, 64, 2, 6, 2, 40, 2200, ""},
     {"many_runs_for_each_block", "llama", 700, 64, 64, 3, 32, 32, 128, 1700, ""},
 };
 

@@ -64,7 +64,7 @@ class lowering
 
     sequence s;
     const iso_call *next, *const end;
-    buffer floats = {}, heads = {};
+    buffer floats = {}, heads = {}, parts = {};
 
     void *reuse(buffer &b, size_t bytes)
     {
@@ -146,6 +146,9 @@ class lowering
         iso_call attention = *next++;
         attention.in[0].data = rope.out[0].data = reuse(heads, pack_bytes(rope.out[0]));
         launch_heads(s, norm, rope, &store);
+        const int context = rope.in[2].rows;
+        if (const size_t bytes = long_attention_bytes(s.on.gpu, attention, context))
+            return launch_long_attention(s, attention, context, reuse(parts, bytes));
         if (!attention.needed_for[1] && attention.needed_for[0] == 1 &&
             attention_packs(attention.attrs.heads) && comes(0, ISO_OP_EMIT, attention.out[0]) &&
             !next->out[0].type && !next->in[ISO_ADDEND].type) {

@@ -107,6 +107,10 @@ void launch_heads(sequence &s, const iso_call *norm, const iso_call &rope, const
 void launch_attention(sequence &s, const iso_call &call);
 bool attention_packs(const iso_heads &heads);
 
+/* The memory for attending to a few sequences of up to `context` tokens; 0 if launch_attention is faster. */
+size_t long_attention_bytes(const device &gpu, const iso_call &call, int context);
+void launch_long_attention(sequence &s, const iso_call &call, int context, void *memory);
+
 /* For a head's product to fill, if `product_surveys`. */
 struct logit_survey {
     decode::block_summary *summaries; /* [row][block] */

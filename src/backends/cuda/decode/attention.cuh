@@ -125,19 +125,24 @@ template <int SIZE> struct held_run {
     uint2 values[TOKENS];
     chain<ISO_RUN / CHAINS> key_scales, value_scales;
 
-    __device__ void load(int run, int page)
+    __device__ void load_keys(int page)
     {
-        const int start = (t.skipped + run) * ISO_RUN, value_head = s.heads.kv_heads + t.kv_head;
-        first_row = page * ISO_RUN, first = t.first_key - start, end = t.position + 1 - start;
         const int size = size_of<SIZE>(s.heads);
-        const __half *from = cache_row(s.cache, t.kv_head, first_row + side * WARP_KEYS + quad);
+        const __half *from = cache_row(s.cache, t.kv_head, page * ISO_RUN + side * WARP_KEYS + quad);
 #pragma unroll
         for (int i = 0; i < KEY_TILES * KEY_STEPS; i++)
             keys[i / KEY_STEPS][i % KEY_STEPS] = load_channels<SIZE, uint4>(
                 s.heads, from + i / KEY_STEPS * 8 * size, i % KEY_STEPS * 32 + place * 8);
+    }
+
+    __device__ void load_rest(int run, int page)
+    {
+        const int start = (t.skipped + run) * ISO_RUN, value_head = s.heads.kv_heads + t.kv_head;
+        const int size = size_of<SIZE>(s.heads);
+        first_row = page * ISO_RUN, first = t.first_key - start, end = t.position + 1 - start;
         key_scales.load(cache_scales(s.cache, t.kv_head) + first_row);
         value_scales.load(cache_scales(s.cache, value_head) + first_row);
-        from = cache_row(s.cache, value_head, first_row + place * TOKENS);
+        const __half *from = cache_row(s.cache, value_head, first_row + place * TOKENS);
 #pragma unroll
         for (int i = 0; i < TOKENS; i++)
             values[i] = sees(place * TOKENS + i)
@@ -235,8 +240,7 @@ template <int SIZE> struct held_run {
             for (int n = 0; n < CHANNELS; n++)
                 multiply_16x8x16(sums[n], {p.x, 0, p.y, 0}, value_pair(i, n), value_pair(i + 2, n));
         }
-        const unsigned col = (t.first_head + quad) * ROOM + side * 32 + place * 2 * CHANNELS;
-        float *to = s.mixes + ((size_t)(col / WARP) * s.most_runs + run) * WARP + col % WARP;
+        float *to = s.parts.mix((t.first_head + quad) * ROOM + side * 32 + place * 2 * CHANNELS, run);
 #pragma unroll
         for (int i = 0; i < 2 * CHANNELS; i += 4)
             if (const int n = i % CHANNELS, k = i / CHANNELS; quad < t.heads)
@@ -248,16 +252,18 @@ template <int SIZE> struct held_run {
         asm volatile("bar.sync %0, %1;" ::"r"(FIRST_SQUAD_BARRIER + squad), "n"(WARPS * WARP) : "memory");
     }
 
-    __device__ void attend(int run)
+    __device__ void attend(int run, int next_page)
     {
         if (s.qkv.values && end <= ISO_RUN)
             add_token();
         dot_keys();
+        if (next_page >= 0)
+            load_keys(next_page);
         sync_squad();
 #pragma unroll 1
         for (int query = half_warp() % (2 * WARPS); query / 2 * 2 < t.heads; query += 2 * WARPS)
             if (const run_summary summary = weigh(query); query < t.heads && half_lane() == 0)
-                s.summaries[(size_t)(t.first_head + query) * s.most_runs + run] = summary;
+                *s.parts.summary(t.first_head + query, run) = summary;
         sync_squad();
         mix(run);
     }
@@ -273,9 +279,11 @@ __device__ void run_task(const attention_stage &s, const task &t, attention_work
     head_turn<SIZE> turn = {size_of<SIZE>(s.heads)};
     if (s.qkv.values)
         turn.load(s.turns, t.turn);
+    if (page >= 0)
+        held.load_keys(page);
     for (bool has_queries = false;; has_queries = true, run += stride) {
         if (page >= 0)
-            held.load(run, page);
+            held.load_rest(run, page);
         if (next_page >= 0)
             prefetch_page(s, s.cache, t, next_page);
         if (!has_queries) {
@@ -287,7 +295,7 @@ __device__ void run_task(const attention_stage &s, const task &t, attention_work
         if (page < 0)
             return;
         page = next_page, next_page = t.page(run + 2 * stride);
-        held.attend(run);
+        held.attend(run, page);
     }
 }
 

@@ -55,40 +55,44 @@ struct held_mixes {
     }
 };
 
-/* A block takes 32 channels of a head. Its warps load their runs side by side, and then take turns. */
-__device__ inline void run_join(const attention_stage &s, int runs, char *workspace)
+/* A crew takes the 32 channels from `col` on, and `runs` runs from `skipped` on. Its warps load their runs
+ * side by side, and then take turns. `out` and `log_sums` start at line 0; the second may be NULL. */
+__device__ inline void join_channels(const run_parts &parts, int size, int col, int skipped, int runs,
+                                     float *out, float *log_sums, join_workspace &w)
 {
-    join_workspace &w = *(join_workspace *)workspace;
-    const int size = s.heads.head_size, cols = s.heads.heads * room_for(size);
-    await_inputs();
-    for (int col = blockIdx.x * WARP; col < cols; col += gridDim.x * WARP) {
-        const int head = size == 64 ? col / 64 : col / 128, channel = col - head * room_for(size) + lane();
-        float o = 0;
-        iso_softmax softmax = {0, 1};
-        for (int base = 0; base < runs; base += CREW) {
-            const int first = base + warp() * WARP;
-            held_mixes held = {runs - first};
-            if (held.count > 0)
-                held.load(s.mixes + (size_t)col * s.most_runs + first * WARP,
-                          s.summaries + (size_t)head * s.most_runs + first);
+    const int line = size == 64 ? col / 64 : col / 128, channel = col - line * room_for(size) + lane();
+    float o = 0;
+    iso_softmax softmax = {0, 1};
+    for (int base = 0; base < runs; base += CREW) {
+        const int first = base + warp() * WARP;
+        held_mixes held = {runs - first};
+        if (held.count > 0)
+            held.load(parts.mix(col, skipped + first), parts.summary(line, skipped + first));
 #pragma unroll 1
-            for (int turn = base; turn < min(runs, base + CREW); turn += WARP) {
-                if (turn == first) {
-                    o = first ? w.o[lane()] : 0;
-                    softmax = first ? w.softmax : iso_softmax{-INFINITY, 0};
-                    held.join(o, softmax, w);
-                    w.o[lane()] = o, w.softmax = softmax;
-                }
-                sync_crew();
+        for (int turn = base; turn < min(runs, base + CREW); turn += WARP) {
+            if (turn == first) {
+                o = first ? w.o[lane()] : 0;
+                softmax = first ? w.softmax : iso_softmax{-INFINITY, 0};
+                held.join(o, softmax, w);
+                w.o[lane()] = o, w.softmax = softmax;
             }
-        }
-        if (warp() == max(runs - 1, 0) % CREW / WARP) {
-            if (channel < size)
-                publish(s.out + head * size + channel, fmaf(o, 1 / softmax.sum, 0));
-            if (s.log_sums && channel == 0)
-                s.log_sums[head] = softmax.top + iso_log2(softmax.sum);
+            sync_crew();
         }
     }
+    if (warp() == max(runs - 1, 0) % CREW / WARP) {
+        if (channel < size)
+            publish(out + line * size + channel, fmaf(o, 1 / softmax.sum, 0));
+        if (log_sums && channel == 0)
+            log_sums[line] = softmax.top + iso_log2(softmax.sum);
+    }
+}
+
+__device__ inline void run_join(const attention_stage &s, int runs, char *workspace)
+{
+    const int size = s.heads.head_size, cols = s.heads.heads * room_for(size);
+    await_inputs();
+    for (int col = blockIdx.x * WARP; col < cols; col += gridDim.x * WARP)
+        join_channels(s.parts, size, col, 0, runs, s.out, s.log_sums, *(join_workspace *)workspace);
 }
 
 } // namespace iso::decode

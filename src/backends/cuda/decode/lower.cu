@@ -315,14 +315,13 @@ class lowering
 
     /* Attentions share two buffers. The fence inside the one between keeps each from the last user of its
      * own. */
-    void give_run_buffers(attention_stage &s)
+    run_parts take_run_parts(const iso_heads &h, int pages)
     {
-        const iso_heads &h = s.heads;
-        const size_t runs = (size_t)h.heads * s.most_runs;
-        const size_t bytes = runs * (sizeof(run_summary) + room_for(h.head_size) * sizeof(float));
+        const int most_runs = h.window ? std::min(pages, h.window / ISO_RUN + 2) : pages;
+        const size_t bytes = run_parts::bytes(h.heads, room_for(h.head_size), most_runs);
         void *&buffer = run_buffers[{bytes, attentions++ % 2}];
         buffer = buffer ? buffer : take<char>(bytes);
-        s.summaries = (run_summary *)buffer, s.mixes = (float *)(s.summaries + runs);
+        return run_parts::in(buffer, h.heads, most_runs);
     }
 
     bool repeats(const attention_stage &s, const attention_stage &last) const
@@ -348,8 +347,7 @@ class lowering
         if (first->kind == ISO_OP_HEAD_NORM)
             s.norm_weight = read(first->in[1]), s.epsilon = first->attrs.scalar;
         s.pages = (const int32_t *)call.in[2].data;
-        s.most_runs = h.window ? std::min(call.in[2].rows, h.window / ISO_RUN + 2) : call.in[2].rows;
-        give_run_buffers(s);
+        s.parts = take_run_parts(h, call.in[2].rows);
         s.repeats = last_join && repeats(s, stages[last_join].attention);
         if (s.repeats)
             stages[last_join].attention.next_cache = s.cache.data;

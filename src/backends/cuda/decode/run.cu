@@ -10,7 +10,7 @@ namespace iso::decode
 namespace
 {
 
-constexpr int THREADS = CREW + 2 * WARP, STATIC_SHARED_BYTES = 3072;
+constexpr int THREADS = CREW + 2 * WARP, STATIC_SHARED_BYTES = 3328;
 
 #if __CUDA_ARCH__ >= 900
 constexpr bool COMPILED_WITH_COPY_ENGINE = true;

@@ -141,6 +141,36 @@ struct alignas(16) run_summary {
     float top, sum, scale;
 };
 
+/* What runs of keys give each line, which is one head of one query, before they are joined. */
+struct run_parts {
+    run_summary *summaries; /* [line][run] */
+    float *mixes;           /* [line][32 channels][run][channel] */
+    int most_runs;
+
+    /* `room` is the padded size of a head. */
+    static size_t bytes(int lines, int room, int most_runs)
+    {
+        return (size_t)lines * most_runs * (sizeof(run_summary) + room * sizeof(float));
+    }
+
+    static run_parts in(void *memory, int lines, int most_runs)
+    {
+        run_summary *summaries = (run_summary *)memory;
+        return {summaries, (float *)(summaries + (size_t)lines * most_runs), most_runs};
+    }
+
+    __device__ run_summary *summary(int line, int run) const
+    {
+        return summaries + (size_t)line * most_runs + run;
+    }
+
+    /* `col` counts through the padded lines. */
+    __device__ float *mix(unsigned col, int run) const
+    {
+        return mixes + ((size_t)(col / WARP) * most_runs + run) * WARP + col % WARP;
+    }
+};
+
 constexpr int QUERIES = 8; /* heads that a block takes at once */
 
 struct attention_stage {
@@ -151,11 +181,9 @@ struct attention_stage {
     void *next_cache; /* of the next attention, if that repeats this one */
     input_row qkv;
     const float *turns, *norm_weight;
-    int most_runs;
     bool repeats; /* the attention before had the same keys' positions and the same split among blocks */
     const int32_t *position, *pages;
-    run_summary *summaries; /* [head][run] */
-    float *mixes;           /* [head][32 channels][run][channel], with padded heads */
+    run_parts parts;
     float *out, *log_sums;
 };
 
