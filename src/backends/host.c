@@ -92,6 +92,7 @@ const iso_backend iso_reference_backend = {
     .description = "cpu, reference, 1 thread",
     .host_memory = true,
     .pass_rows = 2048,
+    .prompt_rows = 512, /* as fast as more, and they stay in the caches */
     .head_rows = 512,
     .view_bytes = iso_reference_bytes,
     .scratch_bytes = no_scratch,

@@ -19,6 +19,7 @@ struct iso_backend {
     bool adds_products; /* its products of packs take a twin */
     /* Sizes that suit the device. They change no bit. */
     int pass_rows;        /* tokens in one pass */
+    int prompt_rows;      /* the same in inference */
     int head_rows;        /* rows of logits held at once; a multiple of 128 */
     size_t most_logits;   /* if not 0, training halves head_rows until they hold no more */
     bool remakes_weights; /* the backward pass packs the layers' weights again instead of keeping them */
@@ -42,6 +43,8 @@ struct iso_backend {
     iso_status (*compile)(iso_backend *backend, const iso_call *calls, int count, iso_program **program);
     /* `seconds`, unless NULL, receives the time that the device took. */
     iso_status (*run)(iso_backend *backend, iso_program *program, double *seconds);
+    /* NULL, or a run that may return at once. The download that must follow waits for it. */
+    iso_status (*start)(iso_backend *backend, iso_program *program);
     void (*destroy)(iso_backend *backend, iso_program *program);
     void (*close)(iso_backend *backend);
 

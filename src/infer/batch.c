@@ -82,7 +82,7 @@ iso_status iso_logits(iso_engine *engine, const int32_t *ids, int length, float 
     iso_page_list pages = {0};
     iso_status status = iso_pages_take(&engine->pages, &pages, length);
     for (int at = 0, n; !status && at < length; at += n) {
-        n = ISO_MIN(length - at, runner->capacity.rows);
+        n = ISO_MIN(length - at, ISO_MIN(runner->capacity.rows, runner->head_rows));
         status = iso_runner_logits(runner, &(iso_piece){&request, ids, pages.table.items, at, n, n},
                                    logits + (size_t)at * runner->model->config.vocab);
     }

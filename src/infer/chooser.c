@@ -60,12 +60,15 @@ static bool reads_history(const iso_penalties *p)
     return penalizes_prompt(p) || p->presence != 0 || p->frequency != 0;
 }
 
-iso_chooser_level iso_chooser_level_of(const iso_request *request)
+iso_chooser_level iso_chooser_level_of(const iso_request *request, int position)
 {
     const iso_shaping s = iso_shaping_of(request->distribution, INT32_MAX, request->entropy);
     const bool full = iso_truncates(s) || request->entropy || request->alternatives ||
                       reads_history(&request->penalties) || request->penalties.bias_count;
-    return full ? ISO_CHOOSE_FULL : ISO_CHOOSE_PLAIN;
+    const bool draws = position >= request->prompt_length;
+    return full                                   ? ISO_CHOOSE_FULL
+           : draws || iso_is_tempered(s.sampling) ? ISO_CHOOSE_PLAIN
+                                                  : ISO_CHOOSE_GIVEN;
 }
 
 static iso_tensor *row_input(iso_graph *g, const iso_tensor *logits, size_t bytes)
@@ -73,25 +76,33 @@ static iso_tensor *row_input(iso_graph *g, const iso_tensor *logits, size_t byte
     return iso_input(g, ISO_I32, logits->axis, logits->rows, (int)(bytes / sizeof(int32_t)));
 }
 
+iso_tensor *iso_chooser_list(iso_plan *plan, int sequences, int tokens)
+{
+    iso_tensor *list = iso_input(&plan->graph, ISO_I32, NULL, 1, tokens + sequences * 2 * ISO_MAX_BIASES);
+    plan->list = list;
+    return list;
+}
+
 void iso_chooser_build(iso_chooser *c, iso_plan *plan, iso_tensor *logits, iso_chooser_level level,
-                       int sequences, int tokens)
+                       iso_tensor *list)
 {
     iso_graph *g = &plan->graph;
     *c = (iso_chooser){plan, level, logits->cols};
-    if (level == ISO_CHOOSE_PLAIN) {
+    if (level == ISO_CHOOSE_GIVEN) {
+        c->drawn.ids = row_input(g, logits, sizeof(int32_t));
+    } else if (level == ISO_CHOOSE_PLAIN) {
         c->settings = row_input(g, logits, sizeof(iso_sampling));
         c->drawn = iso_sample(g, logits, c->settings);
     } else {
         c->settings = iso_shaping_input(g, logits);
         c->penalties = row_input(g, logits, sizeof(iso_penalty));
         c->alternative_counts = row_input(g, logits, sizeof(int32_t));
-        plan->list =
-            iso_input(g, ISO_I32, NULL, 1, tokens + ISO_MIN(sequences, logits->rows) * 2 * ISO_MAX_BIASES);
-        iso_tensor *penalized = iso_penalize(g, logits, c->penalties, plan->list);
-        c->drawn = iso_shaped_sample(g, logits, c->settings, penalized);
+        c->drawn = iso_shaped_sample(g, logits, c->settings, iso_penalize(g, logits, c->penalties, list));
     }
     c->log_probs = iso_log_prob(g, logits, c->drawn.ids, NULL);
-    c->drawn.ids->storage = c->drawn.log_probs->storage = c->log_probs->storage = ISO_OUTPUT;
+    c->log_probs->storage = ISO_OUTPUT;
+    if (level != ISO_CHOOSE_GIVEN)
+        c->drawn.ids->storage = c->drawn.log_probs->storage = ISO_OUTPUT;
     if (level == ISO_CHOOSE_FULL) {
         c->alternatives = iso_alternatives(g, logits, c->alternative_counts, c->log_probs);
         c->alternatives->storage = c->drawn.entropies->storage = ISO_OUTPUT;
@@ -119,8 +130,6 @@ static bool ask_penalties(iso_chooser *c, int row, const iso_request *request, c
 {
     const iso_penalties *given = &request->penalties;
     iso_penalty *p = row_of(c, c->penalties, row);
-    if (row == 0)
-        c->plan->listed_bytes = 0;
     if (row && request == c->last_request) {
         *p = p[-1];
     } else {
@@ -146,6 +155,10 @@ static int alternative_count(const iso_chooser *c, const iso_request *request)
 
 void iso_chooser_ask(iso_chooser *c, int row, const iso_request *request, const int32_t *ids, int position)
 {
+    if (c->level == ISO_CHOOSE_GIVEN) {
+        *(int32_t *)row_of(c, c->drawn.ids, row) = ids[position];
+        return;
+    }
     const iso_draw draw = iso_random(request->seed, ISO_FOR_SAMPLE, request->choice, position);
     iso_shaping s = iso_shaping_of(request->distribution, c->vocabulary, request->entropy);
     s.sampling.low = draw.word[0], s.sampling.high = draw.word[1];
@@ -161,12 +174,14 @@ void iso_chooser_ask(iso_chooser *c, int row, const iso_request *request, const 
 
 void iso_chooser_answer(const iso_chooser *c, int row, const iso_request *request, iso_event *event)
 {
-    const void *asked = row_of(c, c->settings, row);
-    const bool shaped = c->level == ISO_CHOOSE_PLAIN ? iso_is_tempered(*(const iso_sampling *)asked)
-                                                     : iso_is_shaped(*(const iso_shaping *)asked);
     event->id = *(const int32_t *)row_of(c, c->drawn.ids, row);
-    event->logprob = *(const float *)row_of(c, c->log_probs, row);
-    event->shaped_logprob = shaped ? *(const float *)row_of(c, c->drawn.log_probs, row) : event->logprob;
+    event->shaped_logprob = event->logprob = *(const float *)row_of(c, c->log_probs, row);
+    if (c->level == ISO_CHOOSE_GIVEN)
+        return;
+    const void *asked = row_of(c, c->settings, row);
+    if (c->level == ISO_CHOOSE_PLAIN ? iso_is_tempered(*(const iso_sampling *)asked)
+                                     : iso_is_shaped(*(const iso_shaping *)asked))
+        event->shaped_logprob = *(const float *)row_of(c, c->drawn.log_probs, row);
     if (c->level == ISO_CHOOSE_PLAIN)
         return;
     event->entropy = *(const float *)row_of(c, c->drawn.entropies, row);

@@ -6,9 +6,9 @@
 #include "ops/shaping.h"
 #include "runtime/plan.h"
 
-/* A plan of one level serves the requests of that level and below, with the same bits. A plain one knows only
- * the temperature. */
-typedef enum { ISO_CHOOSE_PLAIN, ISO_CHOOSE_FULL, ISO_CHOOSE_LEVELS } iso_chooser_level;
+/* A plan of one level serves the requests of that level and below, with the same bits. The first only scores
+ * given tokens, and a plain one knows only the temperature. */
+typedef enum { ISO_CHOOSE_GIVEN, ISO_CHOOSE_PLAIN, ISO_CHOOSE_FULL, ISO_CHOOSE_LEVELS } iso_chooser_level;
 
 typedef struct {
     iso_plan *plan;
@@ -21,16 +21,18 @@ typedef struct {
 } iso_chooser;
 
 iso_status iso_check_sampling(const iso_request *request, int vocabulary);
-iso_chooser_level iso_chooser_level_of(const iso_request *request);
+/* For the tokens up to the one at `position`. */
+iso_chooser_level iso_chooser_level_of(const iso_request *request, int position);
 
-/* Comes last in the graph. A pass holds at most `sequences` sequences, whose lengths add up to at most
- * `tokens`. */
+/* The input that the full choosers of a plan share. They are asked about at most `sequences` sequences, whose
+ * lengths add up to at most `tokens`. */
+iso_tensor *iso_chooser_list(iso_plan *plan, int sequences, int tokens);
 void iso_chooser_build(iso_chooser *chooser, iso_plan *plan, iso_tensor *logits, iso_chooser_level level,
-                       int sequences, int tokens);
+                       iso_tensor *list);
 
-/* Asks `row` for the token at `position`, which follows `ids`. Rows are asked in order, from 0, and those
- * of one request are adjacent. Inside the
- * prompt that token is scored, and past it one is drawn. */
+/* Asks `row` for the token at `position`, which follows `ids`. Rows are asked in order, from 0 and an empty
+ * list, and those of one request are adjacent. Inside the prompt that token is scored, and past it one is
+ * drawn. */
 void iso_chooser_ask(iso_chooser *chooser, int row, const iso_request *request, const int32_t *ids,
                      int position);
 

@@ -6,7 +6,7 @@
 #include "arith/control.h"
 #include "arith/random.h"
 
-enum { MAX_CONTEXT = 1 << 24, MAX_ROWS = 2048 };
+enum { MAX_CONTEXT = 1 << 24 };
 
 static iso_status check_options(const iso_model *model, const iso_engine_options *o)
 {
@@ -32,7 +32,7 @@ static iso_status check_options(const iso_model *model, const iso_engine_options
 
 static size_t missing_bytes(const iso_model *model, int pages)
 {
-    return model ? iso_model_missing_bytes(model) + iso_cache_bytes(model, pages) : 0;
+    return model ? iso_runner_missing_bytes(model, pages) : 0;
 }
 
 /* By default, the cache leaves half of the memory that is free beside the weights. */
@@ -56,9 +56,11 @@ static iso_status prepare(iso_engine *e, iso_model *model)
 {
     iso_engine_options *o = &e->options;
     ISO_TRY(check_options(model, o));
-    /* A CPU is as fast on a few hundred rows as on more, and those stay in its caches. */
-    const int rows = ISO_MIN(MAX_ROWS, model->runtime->backend->head_rows);
-    o->sequences = ISO_MAX(1, ISO_MIN(o->sequences, rows / 2));
+    const iso_backend *backend = model->runtime->backend;
+    const int rows = ISO_MIN(backend->prompt_rows, ISO_MOST_HEAD_PARTS * backend->head_rows);
+    /* Streams wait for the whole pass, so beside them prompts go in shorter chunks. */
+    e->rows_beside_streams = ISO_MIN(rows, backend->head_rows) / 2;
+    o->sequences = ISO_MAX(1, ISO_MIN(o->sequences, e->rows_beside_streams));
     iso_capacity capacity = {o->context, o->sequences};
     capacity.rows = (int)ISO_MIN(rows, ISO_ROUND_UP((int64_t)o->context * o->sequences, ISO_BLOCK));
     ISO_TRY(size_cache(model, o, &capacity.pages));

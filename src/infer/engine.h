@@ -34,6 +34,7 @@ struct iso_engine {
     iso_queue running, waiting; /* each from the oldest on, and all that run are older than all that wait */
     LIST_HEAD(iso_tagged, iso_sequence) by_tag[ISO_TAG_BUCKETS]; /* so that cancelling walks no queue */
     iso_engine_stats stats;
+    int rows_beside_streams; /* the most in a pass in which some decode */
 
     /* The pass under way. Each array has room for the most that run at once. */
     bool without_adapter;

@@ -5,6 +5,9 @@
 #include "infer/chooser.h"
 #include "models/llama.h"
 
+/* The head takes a pass's asked rows in up to this many parts, of the back end's `head_rows` each. */
+enum { ISO_MOST_HEAD_PARTS = 4 };
+
 /* What a pass and the cache can hold. */
 typedef struct {
     int context, sequences, rows;
@@ -25,10 +28,12 @@ typedef struct {
     iso_capacity capacity;
     iso_buffer rope, *caches;
     int64_t loads, updates; /* the model's, when it last ran */
+    int head_rows;
     iso_stage *stages, *last;
 } iso_runner;
 
-size_t iso_cache_bytes(const iso_model *model, int pages);
+/* The device memory that opening a runner with that many pages would take. */
+size_t iso_runner_missing_bytes(const iso_model *model, int pages);
 
 iso_status iso_runner_open(iso_runner *runner, iso_model *model, iso_capacity capacity);
 /* Accepts a zeroed runner. */
@@ -42,7 +47,7 @@ iso_status iso_runner_run(iso_runner *runner, const iso_piece *pieces, int count
 /* Answers are numbered through the pieces of the last pass. */
 void iso_runner_answer(const iso_runner *runner, int number, const iso_request *request, iso_event *event);
 
-/* Runs one piece, and copies the logits of its asked rows. */
+/* Runs one piece, and copies the logits of its asked rows, which are at most `head_rows`. */
 iso_status iso_runner_logits(iso_runner *runner, const iso_piece *piece, float *logits);
 
 #endif

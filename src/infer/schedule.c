@@ -167,9 +167,8 @@ iso_status iso_schedule(iso_engine *e)
     ISO_TRY(make_room(e));
     choose_variant(e);
     ISO_TRY(add_decoders(e, &left));
-    /* Streams wait for the whole pass, so beside them prompts go in shorter chunks. */
     if (e->member_count)
-        left.rows -= e->runner.capacity.rows / 2;
+        left.rows -= ISO_MAX(0, e->runner.capacity.rows - e->rows_beside_streams);
     iso_sequence *s;
     TAILQ_FOREACH (s, &e->running, in_queue)
         if (s->pages.variant == e->without_adapter && !is_decoding(s))

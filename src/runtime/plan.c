@@ -56,9 +56,15 @@ void *iso_plan_host(const iso_plan *plan, const iso_tensor *t)
     return plan->mirror + plan->layout.offsets[t->index];
 }
 
+enum { WORTH_A_TRANSFER = 1 << 16 }; /* bytes */
+
 void iso_plan_feed(iso_plan *plan, const iso_tensor *t, const void *values, size_t bytes)
 {
     const iso_view view = iso_plan_view(plan, t);
+    if (plan->list ? plan->list == t : plan->mirror != plan->arena && bytes >= WORTH_A_TRANSFER) {
+        plan->list = t, plan->listed = values, plan->listed_bytes = bytes;
+        return;
+    }
     const bool in_place = plan->mirror == plan->arena && plan->runtime->dispatch != ISO_DISPATCH_COMPARE &&
                           bytes == iso_reference_bytes(&view);
     if (!in_place)
@@ -138,24 +144,45 @@ static iso_status time_step(iso_plan *plan, int index)
     return iso_add_timing(plan->runtime, timing.name, timing.seconds);
 }
 
+static iso_status send_mirror(const iso_plan *plan, size_t first, size_t end)
+{
+    iso_backend *backend = plan->runtime->backend;
+    return first < end ? backend->upload(backend, plan->arena + first, plan->mirror + first, end - first)
+                       : ISO_OK;
+}
+
+static iso_status send_inputs(const iso_plan *plan)
+{
+    if (!plan->list)
+        return send_mirror(plan, 0, plan->layout.input_bytes);
+    iso_backend *backend = plan->runtime->backend;
+    const iso_view list = iso_plan_view(plan, plan->list);
+    const size_t first = plan->layout.offsets[plan->list->index];
+    if (plan->listed)
+        ISO_TRY(backend->upload(backend, list.data, plan->listed, plan->listed_bytes));
+    ISO_TRY(send_mirror(plan, 0, first + (plan->listed ? 0 : plan->listed_bytes)));
+    return send_mirror(plan, first + ISO_ROUND_UP(iso_reference_bytes(&list), ISO_ALIGNMENT),
+                       plan->layout.input_bytes);
+}
+
 static iso_status run_part(iso_plan *plan, int part, bool sends, bool fetches)
 {
     iso_backend *backend = plan->runtime->backend;
     const size_t inputs = plan->layout.input_bytes, outputs = plan->layout.output_bytes;
     const bool mirrors = plan->mirror != plan->arena;
-    const size_t sent = plan->list ? plan->layout.offsets[plan->list->index] + plan->listed_bytes : inputs;
-    if (mirrors && sends && sent)
-        ISO_TRY(backend->upload(backend, plan->arena, plan->mirror, sent));
+    const bool downloads = mirrors && fetches && outputs;
+    if (mirrors && sends)
+        ISO_TRY(send_inputs(plan));
     if (runs_separately(plan)) {
         for (int i = plan->part_starts[part]; i < plan->part_starts[part + 1]; i++)
             ISO_TRY(plan->runtime->dispatch == ISO_DISPATCH_COMPARE ? iso_compare_step(plan, i)
                                                                     : time_step(plan, i));
     } else if (plan->programs[part]) {
-        ISO_TRY(backend->run(backend, plan->programs[part], NULL));
+        ISO_TRY(downloads && backend->start ? backend->start(backend, plan->programs[part])
+                                            : backend->run(backend, plan->programs[part], NULL));
     }
-    return mirrors && fetches && outputs
-               ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
-               : ISO_OK;
+    return downloads ? backend->download(backend, plan->mirror + inputs, plan->arena + inputs, outputs)
+                     : ISO_OK;
 }
 
 iso_status iso_plan_run(iso_plan *plan, iso_part part)

@@ -13,10 +13,11 @@ typedef enum { ISO_OPENING_PART, ISO_REPEATED_PART, ISO_LAST_PART, ISO_PARTS } i
 typedef struct {
     iso_graph graph;         /* the caller builds this first */
     const iso_tensor *pause; /* NULL, or an output that the host reads before it writes the last inputs */
-    iso_tensor *list;        /* NULL, or the last input, of which only `listed_bytes` are sent */
+    const iso_tensor *list;  /* NULL, or an input of which only `listed_bytes` are sent */
     size_t listed_bytes;
-    bool skips_mirror; /* where it can, the host uses the arena itself; such a plan neither lends nor borrows
-                        */
+    const void *listed; /* where those lie, if not in the mirror */
+    bool skips_mirror;  /* where it can, the host uses the arena itself; such a plan neither lends nor borrows
+                         */
     iso_runtime *runtime;
     iso_steps steps;
     iso_layout layout;

@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "isobit/engine.h"
 #include "isobit/trainer.h"
+#include "models/llama.h"
 #include "support/scratch.h"
 
 enum { REQUESTS = 200, CONTEXT = 400, VOCABULARY = 41, STEMS = 3 };
@@ -182,6 +183,43 @@ static void company_changes_nothing(void **state)
     }
 }
 
+static void a_head_in_parts_changes_nothing(void **state)
+{
+    (void)state;
+    enum { COUNT = 24 };
+    answer expected[COUNT], found[COUNT] = {0};
+    for (int r = 0; r < COUNT; r++)
+        requests[r].score_from = 1, requests[r].max_tokens = 0;
+    answer_alone(COUNT, expected);
+    runtime->backend->head_rows = ISO_BLOCK;
+    iso_engine *engine = open_engine((iso_engine_options){.sequences = 8});
+    expect_ok(iso_generate(engine, requests, COUNT, note, found));
+    iso_engine_close(engine);
+    assert_memory_equal(found, expected, sizeof found);
+}
+
+static size_t pretended_bytes;
+
+static size_t pretend_free_bytes(iso_backend *backend)
+{
+    (void)backend;
+    return pretended_bytes;
+}
+
+static void the_packs_of_trained_weights_count_as_memory(void **state)
+{
+    (void)state;
+    const iso_view cache = iso_cache_shape(model, ISO_CEIL_DIV(CONTEXT, ISO_RUN));
+    expect_ok(iso_model_thaw(model));
+    expect_ok(iso_model_load(model));
+    pretended_bytes = model->config.layers * runtime->backend->view_bytes(&cache);
+    runtime->backend->free_bytes = pretend_free_bytes;
+    iso_engine *engine;
+    assert_int_equal(iso_engine_open(model, &(iso_engine_options){CONTEXT}, &engine), ISO_NO_MEMORY);
+    expect_ok(iso_model_prepare_inference(model));
+    iso_engine_close(open_engine((iso_engine_options){0}));
+}
+
 static void a_full_cache_changes_nothing(void **state)
 {
     (void)state;
@@ -323,10 +361,16 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
 
-        TEST(company_changes_nothing),       TEST(a_full_cache_changes_nothing),
-        TEST(a_draft_model_changes_nothing), TEST(choices_share_their_prompt),
-        TEST(an_update_clears_the_cache),    TEST(the_adapter_switches_off),
-        TEST(bad_requests_are_refused),      TEST(cancelling_costs_no_more_in_a_long_queue),
+        TEST(company_changes_nothing),
+        TEST(a_head_in_parts_changes_nothing),
+        TEST(the_packs_of_trained_weights_count_as_memory),
+        TEST(a_full_cache_changes_nothing),
+        TEST(a_draft_model_changes_nothing),
+        TEST(choices_share_their_prompt),
+        TEST(an_update_clears_the_cache),
+        TEST(the_adapter_switches_off),
+        TEST(bad_requests_are_refused),
+        TEST(cancelling_costs_no_more_in_a_long_queue),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

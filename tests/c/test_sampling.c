@@ -126,7 +126,7 @@ static void run_level(iso_runtime *runtime, int number, iso_chooser_level level)
     if (level == ISO_CHOOSE_LEVELS)
         s = build_scoring(&plan.graph, logits);
     else
-        iso_chooser_build(&chooser, &plan, logits, level, rows, rows * CONTEXT);
+        iso_chooser_build(&chooser, &plan, logits, level, iso_chooser_list(&plan, rows, rows * CONTEXT));
     expect_ok(iso_plan_make(&plan, runtime));
     expect_ok(iso_plan_load(&plan, NULL));
     for (int pass = 0; pass < cases[number].passes; pass++) {
@@ -134,6 +134,7 @@ static void run_level(iso_runtime *runtime, int number, iso_chooser_level level)
             pass % 4 == 3 ? draw(rows) : rows;
         for (int row = 0; row < live; row++)
             fill_logits((float *)iso_plan_host(&plan, logits) + (size_t)row * vocabulary, vocabulary);
+        plan.listed_bytes = 0;
         if (level == ISO_CHOOSE_LEVELS)
             fill_scoring(&plan, s, live, vocabulary);
         else
@@ -150,7 +151,7 @@ static void run_variant(void **state)
     const char *seed = getenv("ISOBIT_TEST_SEED");
     /* These ops are the same in every arithmetic, so each gets other rows. */
     draws = iso_hash(v->math + (seed ? 8 * (uint32_t)strtoul(seed, NULL, 10) : 0));
-    for (int level = 0; level <= ISO_CHOOSE_LEVELS; level++)
+    for (int level = ISO_CHOOSE_PLAIN; level <= ISO_CHOOSE_LEVELS; level++)
         run_level(runtime, v->number, level);
     iso_runtime_close(runtime);
 }

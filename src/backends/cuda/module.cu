@@ -129,7 +129,7 @@ iso_status download(iso_backend *backend, void *to, const void *from, size_t byt
     void *first = bytes <= STAGING_BYTES ? self.staging : to;
     CUDA_TRY(cudaMemcpyAsync(first, from, bytes, cudaMemcpyDeviceToHost, self.stream),
              "copying from the GPU");
-    CUDA_TRY(self.finish(), "copying from the GPU");
+    CUDA_TRY(self.finish(), "a kernel, or copying from the GPU,");
     if (first != to)
         memcpy(to, first, bytes);
     return ISO_OK;
@@ -175,12 +175,19 @@ iso_status compile(iso_backend *backend, const iso_call *calls, int count, iso_p
     return ISO_OK;
 }
 
+iso_status start(iso_backend *backend, iso_program *program)
+{
+    cuda_backend &self = enter(backend);
+    return self.report(cudaGraphLaunch(program->graph, self.stream), "launching a CUDA graph");
+}
+
 iso_status run(iso_backend *backend, iso_program *program, double *seconds)
 {
     cuda_backend &self = enter(backend);
     if (seconds)
         CUDA_TRY(cudaEventRecord(self.started, self.stream), "timing");
-    CUDA_TRY(cudaGraphLaunch(program->graph, self.stream), "launching a CUDA graph");
+    if (const iso_status failed = start(backend, program))
+        return failed;
     if (seconds)
         CUDA_TRY(cudaEventRecord(self.finished, self.stream), "timing");
     CUDA_TRY(self.finish(), "a kernel");
@@ -266,6 +273,7 @@ try {
 void fill_interface(iso_backend &backend)
 {
     backend.pass_rows = 32768;
+    backend.prompt_rows = 8192;
     backend.head_rows = 2048;
     backend.most_logits = 1 << 28;
     backend.remakes_weights = true;
@@ -284,6 +292,7 @@ void fill_interface(iso_backend &backend)
     backend.export_view = caught<export_view>;
     backend.compile = caught<compile>;
     backend.run = run;
+    backend.start = start;
     backend.open_link = caught<open_link>;
     backend.destroy = [](iso_backend *self, iso_program *program) {
         enter(self);
