@@ -105,21 +105,14 @@ static int set_choice(const cli_option *option, const char *text)
     return cli_usage_error("--%s takes %s, not \"%s\"", option->name, option->value, text);
 }
 
-static int set_flag(const cli_option *option, const char *text)
-{
-    const bool on = !text || strcasecmp(text, "true") == 0;
-    if (!on && strcasecmp(text, "false") != 0)
-        return cli_usage_error("--%s takes true or false, not \"%s\"", option->name, text);
-    *(bool *)option->target = on;
-    return 0;
-}
-
-int cli_set_option(const cli_option *option, const char *text)
+static int set_option(const cli_option *option, const char *text)
 {
     if (option->given)
         *option->given = true;
-    if (option->kind == CLI_FLAG)
-        return set_flag(option, text);
+    if (option->kind == CLI_FLAG) {
+        *(bool *)option->target = true;
+        return 0;
+    }
     if (!text)
         return cli_usage_error("--%s needs a value", option->name);
     switch (option->kind) {
@@ -138,27 +131,11 @@ int cli_set_option(const cli_option *option, const char *text)
     }
 }
 
-static void respell(char name[LONGEST_NAME], const char *source, char from, char to)
+static void with_underscores(char name[LONGEST_NAME], const char *dashed)
 {
-    snprintf(name, LONGEST_NAME, "%s", source);
-    for (char *c = name; (c = strchr(c, from));)
-        *c = to;
-}
-
-const cli_option *cli_find_option(const cli_option *options, const char *name)
-{
-    char dashed[LONGEST_NAME];
-    respell(dashed, name, '_', '-');
-    for (const cli_option *option = options; option->name; option++) {
-        const cli_option *found = NULL;
-        if (option->kind == CLI_GROUP)
-            found = cli_find_option(option->target, name);
-        else if (option->kind != CLI_ARGUMENT && strcmp(option->name, dashed) == 0)
-            found = option;
-        if (found)
-            return found;
-    }
-    return NULL;
+    snprintf(name, LONGEST_NAME, "%s", dashed);
+    for (char *c = name; (c = strchr(c, '-'));)
+        *c = '_';
 }
 
 /* The options in popt's form. A row's `val` is one more than its option's place in `options`. */
@@ -196,7 +173,7 @@ static struct poptOption *add_table(popt_tables *tables, const cli_option *optio
             continue;
         const unsigned type = option->kind == CLI_FLAG ? POPT_ARG_NONE : POPT_ARG_STRING;
         const unsigned hidden = type | POPT_ARGFLAG_DOC_HIDDEN;
-        respell(underscored, option->name, '-', '_');
+        with_underscores(underscored, option->name);
         *row++ = (struct poptOption){
             option->name, 0, option->help ? type : hidden, NULL, tables->count, option->help, option->value};
         *row++ = (struct poptOption){underscored, 0, hidden, NULL, tables->count};
@@ -213,7 +190,7 @@ static int read_options(poptContext context, const popt_tables *tables, const ch
             exit(cli_finish_output(0));
         }
         char *text = poptGetOptArg(context);
-        const int failed = cli_set_option(tables->options[found - 1], text);
+        const int failed = set_option(tables->options[found - 1], text);
         free(text);
         if (failed)
             return failed;
@@ -230,7 +207,7 @@ static int read_arguments(poptContext context, const popt_tables *tables, const 
         const cli_option *option = tables->options[i];
         const bool argument = option->kind == CLI_ARGUMENT;
         if (argument && poptPeekArg(context))
-            CLI_TRY(cli_set_option(option, poptGetArg(context)));
+            CLI_TRY(set_option(option, poptGetArg(context)));
         if (option->required && !*(const char **)option->target)
             return cli_usage_error("%s needs %s%s; see isobit %s --help", command, argument ? "" : "--",
                                    option->name, command);

@@ -41,12 +41,6 @@ typedef struct {
  * On --help it prints `usage` (such as "--model MODEL [OPTION...]") and the table, and exits. */
 int cli_parse(int argc, const char **argv, const char *usage, const cli_option *options);
 
-/* For options that come from a file. Finds `name`, with dashes or underscores, or returns NULL. */
-const cli_option *cli_find_option(const cli_option *options, const char *name);
-
-/* Checks and stores a value, as cli_parse does. A flag takes NULL, "true" or "false". */
-int cli_set_option(const cli_option *option, const char *text);
-
 /* Decimal digits alone, so that "010", "-1", "1e3" and "" cannot pass for something else. */
 bool cli_parse_digits(const char *text, uint64_t *value);
 

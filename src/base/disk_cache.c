@@ -23,7 +23,7 @@
 
 enum { PAGE = 4096, DISK_SHARE = 4 };
 
-bool iso_cache_folder(const char *kind, char folder[PATH_MAX])
+bool iso_disk_cache_folder(const char *kind, char folder[PATH_MAX])
 {
     const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     if (caches && *caches)
@@ -47,8 +47,8 @@ static uint64_t checksum(const char *key, const iso_cached_part *parts, size_t c
     return sum;
 }
 
-bool iso_cache_map(const char *folder, const char *key, iso_cached_part *parts, size_t count,
-                   iso_mapping *mapping)
+bool iso_disk_cache_map(const char *folder, const char *key, iso_cached_part *parts, size_t count,
+                        iso_mapping *mapping)
 {
     char path[PATH_MAX];
     if (iso_path_format(path, "%s/%s" SUFFIX, folder, key) || iso_map_file(path, mapping))
@@ -119,7 +119,7 @@ static bool write_at(int descriptor, const void *data, size_t size, size_t offse
     return true;
 }
 
-void iso_cache_store(const char *folder, const char *key, const iso_cached_part *parts, size_t count)
+void iso_disk_cache_store(const char *folder, const char *key, const iso_cached_part *parts, size_t count)
 {
     char path[PATH_MAX], temporary[PATH_MAX];
     const size_t size = body_size(parts, count);

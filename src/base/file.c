@@ -1,10 +1,10 @@
 #include "base/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,15 +15,8 @@
 #include <unistd.h>
 
 #include "base/array.h"
-#include "base/digest.h"
 #include "base/error.h"
 #include "base/system.h"
-
-struct iso_output {
-    char path[PATH_MAX], temporary[PATH_MAX];
-    FILE *file;
-    iso_digest *digest;
-};
 
 iso_status iso_path_format(char path[PATH_MAX], const char *format, ...)
 {
@@ -84,6 +77,32 @@ iso_status iso_make_folders(const char *path)
     char inside[PATH_MAX];
     ISO_TRY(iso_path_format(inside, "%s/", path));
     return iso_make_parents(inside);
+}
+
+static int is_entry(const struct dirent *entry)
+{
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+static int by_name(const struct dirent **a, const struct dirent **b)
+{
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context)
+{
+    struct dirent **entries;
+    const int count = scandir(folder, &entries, is_entry, by_name);
+    if (count < 0)
+        return errno == ENOENT ? ISO_OK : iso_system_failure("list", folder);
+    iso_status status = ISO_OK;
+    for (int i = 0; i < count; i++) {
+        if (!status)
+            status = visit(context, folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
 }
 
 iso_status iso_remove_file(const char *path)
@@ -162,22 +181,7 @@ void iso_release_pages(const void *data, size_t size)
         madvise((char *)data - into_page, size + into_page, MADV_DONTNEED);
 }
 
-void iso_hex(const unsigned char *bytes, size_t count, char *hex)
-{
-    for (size_t i = 0; i < count; i++) {
-        *hex++ = "0123456789abcdef"[bytes[i] >> 4];
-        *hex++ = "0123456789abcdef"[bytes[i] & 15];
-    }
-    *hex = '\0';
-}
-
-static iso_status digest_sink(void *digest, const void *data, size_t size)
-{
-    return iso_digest_add(digest, data, size);
-}
-
-/* Hands a file to `sink` in pieces, of which only one is resident at a time. */
-static iso_status pour_file(const char *path, iso_status (*sink)(void *, const void *, size_t), void *context)
+iso_status iso_pour_file(const char *path, iso_status (*sink)(void *, const void *, size_t), void *context)
 {
     const size_t piece = (size_t)4 << 20;
     iso_mapping file;
@@ -189,126 +193,4 @@ static iso_status pour_file(const char *path, iso_status (*sink)(void *, const v
     }
     iso_unmap_file(&file);
     return status;
-}
-
-iso_status iso_sha256(const void *data, size_t size, char hex[ISO_SHA256_HEX])
-{
-    iso_digest *digest;
-    iso_status status = iso_digest_open(&digest);
-    if (!status)
-        status = iso_digest_add(digest, data, size);
-    if (!status)
-        status = iso_digest_finish(digest, hex);
-    iso_digest_close(digest);
-    return status;
-}
-
-iso_status iso_sha256_file(const char *path, char hex[ISO_SHA256_HEX])
-{
-    iso_digest *digest;
-    iso_status status = iso_digest_open(&digest);
-    if (!status)
-        status = pour_file(path, digest_sink, digest);
-    if (!status)
-        status = iso_digest_finish(digest, hex);
-    iso_digest_close(digest);
-    return status;
-}
-
-static iso_status start_output(iso_output *output, const char *path)
-{
-    static atomic_uint serial;
-    ISO_TRY(iso_path_format(output->path, "%s", path));
-    ISO_TRY(iso_digest_open(&output->digest));
-    /* mkstemp would make the file private, whatever the umask. */
-    do {
-        ISO_TRY(iso_path_format(output->temporary, "%s.%d-%u.incomplete", path, getpid(), serial++));
-        output->file = fopen(output->temporary, "wxe");
-    } while (!output->file && errno == EEXIST);
-    return output->file ? ISO_OK : iso_system_failure("write", path);
-}
-
-iso_status iso_output_open(const char *path, iso_output **output)
-{
-    *output = calloc(1, sizeof **output);
-    if (!*output)
-        return iso_no_memory();
-    const iso_status status = start_output(*output, path);
-    if (status) {
-        iso_output_discard(*output);
-        *output = NULL;
-    }
-    return status;
-}
-
-iso_status iso_output_write(iso_output *output, const void *data, size_t size)
-{
-    if (size && fwrite(data, 1, size, output->file) != size)
-        return iso_system_failure("write", output->path);
-    return iso_digest_add(output->digest, data, size);
-}
-
-/* Makes a rename last through a power cut, on the file systems that can. */
-static void flush_parent_folder(char *path)
-{
-    const int folder = open(dirname(path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder >= 0) {
-        fsync(folder);
-        close(folder);
-    }
-}
-
-iso_status iso_output_commit(iso_output *output, char sha256[ISO_SHA256_HEX])
-{
-    FILE *file = output->file;
-    iso_status status = sha256 ? iso_digest_finish(output->digest, sha256) : ISO_OK;
-    if (!status &&
-        (fflush(file) || ferror(file) || fsync(fileno(file)) || rename(output->temporary, output->path)))
-        status = iso_system_failure("write", output->path);
-    if (!status) {
-        fclose(file);
-        output->file = NULL;
-        flush_parent_folder(output->path);
-    }
-    iso_output_discard(output);
-    return status;
-}
-
-void iso_output_discard(iso_output *output)
-{
-    if (!output)
-        return;
-    if (output->file) {
-        fclose(output->file);
-        unlink(output->temporary);
-    }
-    iso_digest_close(output->digest);
-    free(output);
-}
-
-static iso_status end_output(iso_output *output, iso_status status)
-{
-    if (!status)
-        return iso_output_commit(output, NULL);
-    iso_output_discard(output);
-    return status;
-}
-
-iso_status iso_write_file(const char *path, const void *data, size_t size)
-{
-    iso_output *output;
-    ISO_TRY(iso_output_open(path, &output));
-    return end_output(output, iso_output_write(output, data, size));
-}
-
-static iso_status output_sink(void *output, const void *data, size_t size)
-{
-    return iso_output_write(output, data, size);
-}
-
-iso_status iso_copy_file(const char *from, const char *to)
-{
-    iso_output *output;
-    ISO_TRY(iso_output_open(to, &output));
-    return end_output(output, pour_file(from, output_sink, output));
 }

@@ -1,4 +1,4 @@
-/* Paths, whole files, atomic writes and SHA-256. */
+/* Paths, folders, and reading files. */
 #ifndef ISO_BASE_FILE_H
 #define ISO_BASE_FILE_H
 
@@ -10,9 +10,6 @@
 #include <string.h>
 
 #include "base/error.h"
-
-/* 64 hexadecimal digits and a NUL. */
-enum { ISO_SHA256_HEX = 65 };
 
 /* Records "<path>: cannot <action>: <what errno says>". */
 #define iso_system_failure(action, path) iso_fail(ISO_IO, "%s: cannot %s: %s", path, action, strerror(errno))
@@ -33,6 +30,11 @@ bool iso_folder_has(const char *folder, const char *name);
 /* Make the missing folders above `path`; the second makes `path` too. */
 iso_status iso_make_parents(const char *path);
 iso_status iso_make_folders(const char *path);
+
+typedef iso_status iso_name_visitor(void *context, const char *folder, const char *name);
+
+/* Visits a folder's entries in order of name, until one fails. An absent folder has none. */
+iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context);
 
 /* A file that is already absent is no failure. */
 iso_status iso_remove_file(const char *path);
@@ -64,26 +66,7 @@ void iso_unmap_file(iso_mapping *mapping);
 /* Lets go of the resident pages of a range inside a mapping. Reading them again fetches the same bytes. */
 void iso_release_pages(const void *data, size_t size);
 
-/* A file that appears under its name whole and flushed to disk, or not at all. */
-typedef struct iso_output iso_output;
-
-iso_status iso_output_open(const char *path, iso_output **output);
-iso_status iso_output_write(iso_output *output, const void *data, size_t size);
-
-/* Frees `output` whether or not it succeeds. `sha256`, if not NULL, receives the digest of the content. */
-iso_status iso_output_commit(iso_output *output, char sha256[ISO_SHA256_HEX]);
-
-/* Frees `output`, which may be NULL, and leaves what was at the path before. */
-void iso_output_discard(iso_output *output);
-
-/* Atomic, like iso_output. */
-iso_status iso_write_file(const char *path, const void *data, size_t size);
-iso_status iso_copy_file(const char *from, const char *to);
-
-iso_status iso_sha256(const void *data, size_t size, char hex[ISO_SHA256_HEX]);
-iso_status iso_sha256_file(const char *path, char hex[ISO_SHA256_HEX]);
-
-/* Writes two digits for each byte, and a NUL. */
-void iso_hex(const unsigned char *bytes, size_t count, char *hex);
+/* Hands a file to `sink` in pieces, of which only one is resident at a time. */
+iso_status iso_pour_file(const char *path, iso_status (*sink)(void *, const void *, size_t), void *context);
 
 #endif

@@ -169,11 +169,12 @@ iso_status iso_adapter_set_base(iso_adapter_config *config, const char *hub_name
         return iso_system_failure("open", folder);
     const char *at = hub_name ? strchr(hub_name, '@') : NULL;
     /* A path that is not UTF-8 becomes null, and the base then has to be given with the adapter. */
-    json_t *name = at ? json_stringn(hub_name, at - hub_name)
-                      : json_string(hub_name ? hub_name
-                                    : folder ? path
-                                             : NULL);
-    json_t *members = json_pack("{so? ss?}", "base_model_name_or_path", name, "revision", at ? at + 1 : NULL);
+    json_t *name;
+    if (hub_name)
+        ISO_TRY(iso_path_format(path, "%.*s", (int)strcspn(hub_name, "@"), hub_name));
+    ISO_TRY(iso_json_text(hub_name || folder ? path : NULL, &name));
+    json_t *members = json_pack("{so? so}", "base_model_name_or_path", name, "revision",
+                                at ? json_string(at + 1) : json_null());
     return json_object_update_new(config->json, members) ? iso_no_memory() : ISO_OK;
 }
 

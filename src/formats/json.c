@@ -5,7 +5,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
-#include "base/file.h"
+#include "base/output.h"
 
 enum { LOAD_FLAGS = JSON_DECODE_ANY | JSON_ALLOW_NUL, DIGITS_THAT_FIT = 18, MAX_MIB = 128 };
 

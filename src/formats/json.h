@@ -19,6 +19,9 @@ unsigned iso_json_failures(void);
 json_t *iso_json_read(const char *text, size_t length, size_t flags, json_error_t *error);
 char *iso_json_write(const json_t *value, size_t flags);
 
+/* A string, or NULL for a text that is not UTF-8, as a path may be. Fails only if memory runs out. */
+iso_status iso_json_text(const char *text, json_t **string);
+
 /* Refuses a text so long that its values could take all memory. */
 iso_status iso_json_check_size(size_t length, const char *where);
 

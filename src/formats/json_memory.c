@@ -5,6 +5,8 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "base/error.h"
+
 static json_malloc_t allocate;
 static json_free_t release;
 static _Thread_local unsigned failures;
@@ -51,4 +53,11 @@ char *iso_json_write(const json_t *value, size_t flags)
         return text;
     release(text);
     return NULL;
+}
+
+iso_status iso_json_text(const char *text, json_t **string)
+{
+    const unsigned before = iso_json_failures();
+    *string = json_string(text);
+    return failures == before ? ISO_OK : iso_no_memory();
 }

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "base/array.h"
-#include "base/file.h"
+#include "base/digest.h"
 #include "formats/json.h"
 
 /* ISO_STORED_OTHER is any other type of the format. It can be listed, but its values cannot be read. */

@@ -5,6 +5,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/output.h"
 #include "formats/json.h"
 
 /* The header is padded with spaces so that the first tensor starts on a cache line. */

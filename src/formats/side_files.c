@@ -1,6 +1,7 @@
 #include "formats/side_files.h"
 
 #include "base/error.h"
+#include "base/output.h"
 #include "formats/json.h"
 
 const char *const iso_side_files[] = {

@@ -21,7 +21,7 @@ static bool choose_folder(size_t bytes, char folder[PATH_MAX])
     const char *chosen = getenv("ISOBIT_PACK_CACHE");
     if (chosen && *chosen)
         return strcasecmp(chosen, "off") != 0 && !iso_path_format(folder, "%s", chosen);
-    return bytes >= WORTH_CACHING && iso_cache_folder("packs", folder);
+    return bytes >= WORTH_CACHING && iso_disk_cache_folder("packs", folder);
 }
 
 /* The pack of a fixed matrix stands for the layout, so no build can read another's differently. */
@@ -83,8 +83,8 @@ iso_status iso_find_packs(iso_model *model, iso_pack_cache *cache)
         status = make_key(model, digest, cache->key);
     iso_digest_close(digest);
     if (status || !*cache->key ||
-        !iso_cache_map(cache->folder, cache->key, cache->parts.items, cache->parts.count,
-                       &model->cached_packs))
+        !iso_disk_cache_map(cache->folder, cache->key, cache->parts.items, cache->parts.count,
+                            &model->cached_packs))
         return status;
     const iso_cached_part *part = cache->parts.items;
     for (iso_parameter *p = first; p < end; p++)
@@ -102,5 +102,5 @@ void iso_keep_packs(const iso_model *model, iso_pack_cache *cache)
     for (const iso_parameter *p = model->parameters; p < model->parameters + model->parameter_count; p++)
         if (is_cached(model, p))
             part++->data = p->pack.data;
-    iso_cache_store(cache->folder, cache->key, cache->parts.items, cache->parts.count);
+    iso_disk_cache_store(cache->folder, cache->key, cache->parts.items, cache->parts.count);
 }

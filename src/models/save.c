@@ -1,9 +1,9 @@
 /* Weights, moments and gradients as safetensors files, under the names that transformers uses. */
-#include <dirent.h>
 #include <float.h>
 #include <stdlib.h>
 
 #include "arith/control.h"
+#include "base/output.h"
 #include "formats/side_files.h"
 #include "graph/view.h"
 #include "models/delta.h"
@@ -213,26 +213,19 @@ iso_status iso_model_save(iso_model *model, const char *folder, iso_save_dtype d
     return copy_text_files(model, folder);
 }
 
-static iso_status make_empty_folder(const char *folder)
+static iso_status refuse_entry(void *context, const char *folder, const char *name)
 {
-    ISO_TRY(iso_make_folders(folder));
-    DIR *listing = opendir(folder);
-    if (!listing)
-        return iso_system_failure("list", folder);
-    bool empty = true;
-    for (const struct dirent *entry; empty && (entry = readdir(listing));)
-        empty = !strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..");
-    closedir(listing);
-    return empty ? ISO_OK
-                 : iso_fail(ISO_INVALID,
-                            "%s is not empty, and merging replaces no file; choose another --out", folder);
+    (void)context, (void)name;
+    return iso_fail(ISO_INVALID, "%s is not empty, and merging replaces no file; choose another --out",
+                    folder);
 }
 
 iso_status iso_model_merge(iso_model *model, const char *folder, iso_save_dtype dtype, char sha256[65])
 {
     if (!model->adapter.rank)
         return iso_fail(ISO_INVALID, "%s has no adapter to merge; name one with --adapter", model->folder);
-    ISO_TRY(make_empty_folder(folder));
+    ISO_TRY(iso_make_folders(folder));
+    ISO_TRY(iso_visit_folder(folder, refuse_entry, NULL));
     ISO_TRY(write_weights(model, folder, dtype, true, sha256));
     ISO_TRY(iso_copy_side_files(model->folder, folder, stored_type(dtype), stays_tied(model)));
     return copy_text_files(model, folder);

@@ -86,7 +86,7 @@ static iso_status remove_checkpoint(const char *folder)
     ISO_TRY(iso_path_join(path, folder, MANIFEST));
     ISO_TRY(iso_path_join(retired, folder, RETIRED_MANIFEST));
     if (rename(path, retired) != 0 && errno != ENOENT)
-        return iso_fail(ISO_IO, "%s: cannot remove: %s", path, strerror(errno));
+        return iso_system_failure("remove", path);
     return finish_removal(folder);
 }
 
@@ -140,7 +140,7 @@ static iso_status write_checkpoint(iso_job *job, const char *stage, const char *
     if (rename(stage, folder) == 0)
         return ISO_OK;
     if (errno != ENOTEMPTY && errno != EEXIST)
-        return iso_fail(ISO_IO, "%s: cannot make the folder: %s", folder, strerror(errno));
+        return iso_system_failure("make the folder", folder);
     /* The folder is no checkpoint until its manifest is there. */
     ISO_TRY(iso_move_listed(json_object_get(manifest, "files"), stage, folder));
     return save_manifest(folder, manifest);

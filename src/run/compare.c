@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "run/number.h"
+#include "run/printout.h"
 #include "run/record.h"
 
 typedef struct {
@@ -117,16 +117,12 @@ int iso_record_differences(const json_t *a, const json_t *b, const char *separat
 
 iso_status iso_record_require_equal(const json_t *a, const json_t *b, const char *heading)
 {
-    char *text = NULL;
-    size_t size;
-    FILE *stream = open_memstream(&text, &size);
-    if (!stream)
-        return iso_no_memory();
-    const int count = iso_record_differences(a, b, "\n  ", stream);
-    iso_status status = fclose(stream) || !text ? iso_no_memory() : ISO_OK;
-    if (!status && count)
-        status = iso_fail(ISO_MISMATCH, "%s%s", heading, text);
-    free(text);
+    iso_printout phrases;
+    ISO_TRY(iso_printout_open(&phrases));
+    const int count = iso_record_differences(a, b, "\n  ", phrases.stream);
+    ISO_TRY(iso_printout_finish(&phrases, ISO_OK));
+    const iso_status status = count ? iso_fail(ISO_MISMATCH, "%s%s", heading, phrases.text) : ISO_OK;
+    free(phrases.text);
     return status;
 }
 

@@ -3,8 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/digest.h"
 #include "base/error.h"
-#include "base/file.h"
+#include "run/printout.h"
 #include "run/stored.h"
 
 /* Returns whether the logs are equal. */
@@ -72,24 +73,17 @@ static iso_status compare_runs(const iso_stored_run *a, const iso_stored_run *b,
 iso_status iso_diff(const char *folder_a, const char *folder_b, iso_diff_result *result)
 {
     *result = (iso_diff_result){0};
-    size_t size;
-    FILE *text = open_memstream(&result->text, &size);
-    if (!text)
-        return iso_no_memory();
-    const unsigned failures = iso_json_failures();
+    iso_printout text;
+    ISO_TRY(iso_printout_open(&text));
     iso_stored_run a, b = {0};
     iso_status status = iso_stored_run_open(&a, folder_a);
     if (!status)
         status = iso_stored_run_open(&b, folder_b);
     if (!status)
-        status = compare_runs(&a, &b, text, result);
+        status = compare_runs(&a, &b, text.stream, result);
     iso_stored_run_close(&a);
     iso_stored_run_close(&b);
-    if ((fclose(text) || !result->text || iso_json_failures() != failures) && !status)
-        status = iso_no_memory();
-    if (status) {
-        free(result->text);
-        result->text = NULL;
-    }
+    status = iso_printout_finish(&text, status);
+    result->text = text.text;
     return status;
 }

@@ -1,6 +1,5 @@
 #include "run/files.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
 #include <stdlib.h>
@@ -11,32 +10,6 @@
 #include "base/error.h"
 
 #define STAGE ".partial"
-
-static int is_entry(const struct dirent *entry)
-{
-    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
-}
-
-static int by_name(const struct dirent **a, const struct dirent **b)
-{
-    return strcmp((*a)->d_name, (*b)->d_name);
-}
-
-iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context)
-{
-    struct dirent **entries;
-    const int count = scandir(folder, &entries, is_entry, by_name);
-    if (count < 0)
-        return errno == ENOENT ? ISO_OK : iso_fail(ISO_IO, "%s: cannot list: %s", folder, strerror(errno));
-    iso_status status = ISO_OK;
-    for (int i = 0; i < count; i++) {
-        if (!status)
-            status = visit(context, folder, entries[i]->d_name);
-        free(entries[i]);
-    }
-    free(entries);
-    return status;
-}
 
 iso_status iso_list_file(json_t *listing, const char *folder, const char *name)
 {
@@ -139,6 +112,6 @@ iso_status iso_stage_open(const char *parent, char stage[PATH_MAX])
     ISO_TRY(iso_make_folders(parent));
     iso_stage_discard(stage);
     if (mkdir(stage, 0777) != 0)
-        return iso_fail(ISO_IO, "%s: cannot make the folder: %s", stage, strerror(errno));
+        return iso_system_failure("make the folder", stage);
     return ISO_OK;
 }

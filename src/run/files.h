@@ -2,13 +2,8 @@
 #ifndef ISO_RUN_FILES_H
 #define ISO_RUN_FILES_H
 
-#include "base/file.h"
+#include "base/digest.h"
 #include "formats/json.h"
-
-typedef iso_status iso_name_visitor(void *context, const char *folder, const char *name);
-
-/* Visits a folder's entries in order of name, until one fails. An absent folder has none. */
-iso_status iso_visit_folder(const char *folder, iso_name_visitor *visit, void *context);
 
 /* A listing is a JSON object from paths inside a folder to their SHA-256. These leave the names that it has
  * already. */

@@ -128,7 +128,7 @@ iso_status iso_folder_check_inputs(const char *folder, const iso_job *job)
 {
     char out[PATH_MAX], model[PATH_MAX];
     if (!realpath(folder, out))
-        return iso_fail(ISO_IO, "%s: cannot open: %s", folder, strerror(errno));
+        return iso_system_failure("open", folder);
     for (const iso_field *field = iso_fields; field < iso_fields + iso_field_count; field++) {
         if (field->info.role != ISO_ROLE_INPUT)
             continue;

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/file.h"
+#include "base/output.h"
 #include "formats/json.h"
 #include "run/number.h"
 
@@ -154,11 +154,6 @@ void iso_log_close(iso_log *log)
     free(log->rows.items);
 }
 
-static iso_status write_failure(const iso_log *log)
-{
-    return iso_fail(ISO_IO, "%s: cannot write: %s", log->path, strerror(errno));
-}
-
 iso_status iso_log_restart(iso_log *log, const char *folder, int64_t steps)
 {
     iso_output *output;
@@ -177,7 +172,7 @@ iso_status iso_log_restart(iso_log *log, const char *folder, int64_t steps)
     if (log->file)
         fclose(log->file);
     log->file = fopen(log->path, "ae");
-    return log->file ? ISO_OK : write_failure(log);
+    return log->file ? ISO_OK : iso_system_failure("write", log->path);
 }
 
 iso_status iso_log_append(iso_log *log, const iso_run_step *row)
@@ -185,13 +180,13 @@ iso_status iso_log_append(iso_log *log, const iso_run_step *row)
     char line[ISO_ROW_TEXT];
     spell_line(row, line);
     if (fputs(line, log->file) < 0 || fflush(log->file))
-        return write_failure(log);
+        return iso_system_failure("write", log->path);
     return iso_push(&log->rows, *row);
 }
 
 iso_status iso_log_sync(iso_log *log)
 {
-    return fsync(fileno(log->file)) ? write_failure(log) : ISO_OK;
+    return fsync(fileno(log->file)) ? iso_system_failure("write", log->path) : ISO_OK;
 }
 
 int64_t iso_log_best(const iso_log *log)

@@ -49,16 +49,3 @@ const char *iso_float_text(char text[ISO_NUMBER_TEXT], float value)
 {
     return shortest(text, value, true);
 }
-
-void iso_print_value(FILE *stream, const json_t *value)
-{
-    char number[ISO_NUMBER_TEXT];
-    if (!value)
-        fputs("not set", stream);
-    else if (json_is_string(value))
-        fputs(json_string_value(value), stream);
-    else if (json_is_real(value))
-        fputs(iso_double_text(number, json_real_value(value)), stream);
-    else
-        json_dumpf(value, stream, JSON_ENCODE_ANY);
-}

@@ -2,7 +2,6 @@
 #ifndef ISO_RUN_NUMBER_H
 #define ISO_RUN_NUMBER_H
 
-#include <jansson.h>
 #include <locale.h>
 #include <stdbool.h>
 
@@ -18,8 +17,5 @@ bool iso_parse_real(const char *text, double *value);
 /* The fewest digits that read back as the same double, or float. Both return `text`. */
 const char *iso_double_text(char text[ISO_NUMBER_TEXT], double value);
 const char *iso_float_text(char text[ISO_NUMBER_TEXT], float value);
-
-/* Prints a setting's value for a person: a string without quotes, and "not set" for NULL. */
-void iso_print_value(FILE *stream, const json_t *value);
 
 #endif

@@ -20,7 +20,7 @@ static iso_status absolute_path(const char *path, char absolute[PATH_MAX])
     ISO_TRY(iso_path_format(copy, "%s", path));
     const bool folder = iso_is_folder(path);
     if (!realpath(folder ? path : dirname(copy), folder ? absolute : parent))
-        return iso_fail(ISO_IO, "%s: cannot open: %s", path, strerror(errno));
+        return iso_system_failure("open", path);
     const char *slash = strrchr(path, '/');
     return folder ? ISO_OK : iso_path_join(absolute, parent, slash ? slash + 1 : path);
 }
@@ -51,6 +51,14 @@ static iso_status describe(json_t *inputs, const char *name, json_t *members)
     return failed ? iso_no_memory() : ISO_OK;
 }
 
+/* JSON cannot hold a path that is not UTF-8. A replay then has to be told where the input is. */
+static iso_status describe_path(json_t *inputs, const char *name, const char *key, const char *path)
+{
+    json_t *string;
+    ISO_TRY(iso_json_text(path, &string));
+    return describe(inputs, name, json_pack("{so*}", key, string));
+}
+
 static iso_status describe_place(json_t *inputs, const char *name, const char *path, const char *folder)
 {
     if (!path)
@@ -59,10 +67,8 @@ static iso_status describe_place(json_t *inputs, const char *name, const char *p
     ISO_TRY(absolute_path(folder, run));
     ISO_TRY(absolute_path(path, absolute));
     ISO_TRY(relative_path(run, absolute, relative));
-    /* JSON cannot hold a path that is not UTF-8. A replay then has to be told where the input is. */
-    return describe(
-        inputs, name,
-        json_pack("{so* so*}", "path", json_string(absolute), "path_from_run", json_string(relative)));
+    ISO_TRY(describe_path(inputs, name, "path", absolute));
+    return describe_path(inputs, name, "path_from_run", relative);
 }
 
 static iso_status list_weights(json_t *files, const char *folder)
@@ -160,7 +166,6 @@ static iso_status keep_unless_failed(json_t **record, iso_status status)
 
 iso_status iso_record_make(const iso_job *job, const char *folder, json_t **record)
 {
-    const unsigned failures = iso_json_failures();
     json_t *recipe;
     *record = NULL;
     ISO_TRY(iso_recipe_to_json(&job->recipe, &recipe));
@@ -168,9 +173,7 @@ iso_status iso_record_make(const iso_job *job, const char *folder, json_t **reco
                         "arithmetic_version", iso_arithmetic_version(), "recipe", recipe, "inputs");
     if (!*record)
         return iso_no_memory();
-    const iso_status status = describe_inputs(json_object_get(*record, "inputs"), job, folder);
-    /* An optional member that found no memory has been left out. */
-    return keep_unless_failed(record, !status && iso_json_failures() != failures ? iso_no_memory() : status);
+    return keep_unless_failed(record, describe_inputs(json_object_get(*record, "inputs"), job, folder));
 }
 
 iso_status iso_record_save(const char *folder, const json_t *record)

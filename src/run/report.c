@@ -8,10 +8,11 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/file.h"
+#include "base/output.h"
 #include "base/system.h"
 #include "run/chart.h"
 #include "run/number.h"
+#include "run/printout.h"
 #include "run/stored.h"
 
 /* Every report starts so, which is how a later one knows that it may replace the file. */
@@ -173,29 +174,23 @@ static iso_status print_page(const page_streams *page, const iso_stored_run *run
     print_table(page, json_object_get(run->record, "recipe"));
     fputs("<h2>Inputs</h2>\n", page->markup);
     print_table(page, json_object_get(run->record, "inputs"));
-    return ferror(page->markup) ? iso_no_memory() : ISO_OK;
+    return ISO_OK;
 }
 
 static iso_status write_page(const iso_stored_run *run, const char *path)
 {
-    char *html = NULL;
-    size_t size;
-    page_streams page = {open_memstream(&html, &size)};
-    if (!page.markup)
-        return iso_no_memory();
-    iso_sink escaper = {write_escaped, page.markup};
-    page.text = iso_open_sink(&escaper);
-    const unsigned failures = iso_json_failures();
+    iso_printout html;
+    ISO_TRY(iso_printout_open(&html));
+    iso_sink escaper = {write_escaped, html.stream};
+    const page_streams page = {html.stream, iso_open_sink(&escaper)};
     const locale_t before = iso_enter_c_locale();
     iso_status status = page.text ? print_page(&page, run) : iso_no_memory();
     iso_leave_c_locale(before);
     if (page.text)
         fclose(page.text);
-    if (fclose(page.markup) || !html || iso_json_failures() != failures)
-        status = iso_no_memory();
-    if (!status)
-        status = iso_write_file(path, html, size);
-    free(html);
+    ISO_TRY(iso_printout_finish(&html, status));
+    status = iso_write_file(path, html.text, html.size);
+    free(html.text);
     return status;
 }
 

@@ -123,7 +123,7 @@ static iso_status check_strictly(const char *path)
 {
     iso_mapping file;
     ISO_TRY(iso_map_file(path, &file));
-    const size_t mark = file.size && *file.data == '\xEF' ? 3 : 0;
+    const size_t mark = iso_byte_order_mark(file.data, file.size);
     json_error_t error;
     json_t *value = iso_json_read(file.data + mark, file.size - mark,
                                   JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);

@@ -22,7 +22,7 @@ typedef struct {
     iso_run_step *row;
     const char *path;
     char *sha256;
-} belongings;
+} results;
 
 /* Gives every rank a copy of the leader's `text`. The caller frees it, on failure too. */
 static iso_status tell_text(iso_ranks *ranks, const char *text, char **copy)
@@ -99,7 +99,7 @@ static void warn_of_idle_ranks(const iso_job *job)
                        groups, ranks->count, ranks->count);
 }
 
-static iso_status work(iso_job *job, order o, belongings own)
+static iso_status work(iso_job *job, order o, results own)
 {
     switch (o.kind) {
     case READ_INPUTS:
@@ -124,7 +124,7 @@ static iso_status work(iso_job *job, order o, belongings own)
 }
 
 /* Every rank meets a stop or a divergence at the same place. */
-static iso_status carry_out(iso_job *job, order o, belongings own)
+static iso_status carry_out(iso_job *job, order o, results own)
 {
     iso_ranks *ranks = job->runtime->ranks;
     ranks->failed_together = false;
@@ -136,7 +136,7 @@ static iso_status carry_out(iso_job *job, order o, belongings own)
     return status;
 }
 
-static iso_status lead(iso_job *job, order o, belongings own)
+static iso_status lead(iso_job *job, order o, results own)
 {
     iso_ranks *ranks = job->runtime->ranks;
     if (!ranks)
@@ -150,45 +150,45 @@ static iso_status lead(iso_job *job, order o, belongings own)
 
 iso_status iso_team_read_inputs(iso_job *job, json_t **record)
 {
-    return lead(job, (order){READ_INPUTS}, (belongings){record});
+    return lead(job, (order){READ_INPUTS}, (results){record});
 }
 
 iso_status iso_team_open_trainer(iso_job *job)
 {
-    ISO_TRY(lead(job, (order){OPEN_TRAINER}, (belongings){0}));
+    ISO_TRY(lead(job, (order){OPEN_TRAINER}, (results){0}));
     warn_of_idle_ranks(job);
     return ISO_OK;
 }
 
 iso_status iso_team_keep_reference(iso_job *job, int64_t first_step)
 {
-    return lead(job, (order){KEEP_REFERENCE, first_step}, (belongings){0});
+    return lead(job, (order){KEEP_REFERENCE, first_step}, (results){0});
 }
 
 iso_status iso_team_step(iso_job *job, int64_t step, iso_run_step *row)
 {
-    return lead(job, (order){STEP, step}, (belongings){.row = row});
+    return lead(job, (order){STEP, step}, (results){.row = row});
 }
 
 iso_status iso_team_evaluate(iso_job *job, iso_run_step *row)
 {
-    return lead(job, (order){EVALUATE, row->step}, (belongings){.row = row});
+    return lead(job, (order){EVALUATE, row->step}, (results){.row = row});
 }
 
 iso_status iso_team_save(iso_job *job, iso_state state, const char *path, char sha256[65])
 {
-    return lead(job, (order){SAVE, state}, (belongings){.path = path, .sha256 = sha256});
+    return lead(job, (order){SAVE, state}, (results){.path = path, .sha256 = sha256});
 }
 
 iso_status iso_team_load(iso_job *job, iso_state state, const char *path)
 {
-    return lead(job, (order){LOAD, state}, (belongings){.path = path});
+    return lead(job, (order){LOAD, state}, (results){.path = path});
 }
 
 void iso_team_dismiss(iso_job *job)
 {
     if (job->runtime->ranks && job->runtime->ranks->peers)
-        lead(job, (order){DISMISS}, (belongings){0});
+        lead(job, (order){DISMISS}, (results){0});
 }
 
 static iso_status obey(iso_job *job, json_t **record)
@@ -197,7 +197,7 @@ static iso_status obey(iso_job *job, json_t **record)
     for (order o = {READ_INPUTS}; o.kind != DISMISS;) {
         ISO_TRY(iso_ranks_tell(ranks, &o, sizeof o));
         iso_run_step row = {.step = o.number};
-        const iso_status status = carry_out(job, o, (belongings){record, &row});
+        const iso_status status = carry_out(job, o, (results){record, &row});
         if (!ranks->peers)
             return status;
         if (!status && o.kind == OPEN_TRAINER)

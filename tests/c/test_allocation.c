@@ -10,7 +10,7 @@
 
 #include "arith/random.h"
 #include "base/array.h"
-#include "base/file.h"
+#include "base/output.h"
 #include "isobit/engine.h"
 #include "isobit/layers.h"
 #include "isobit/optimizer.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
+#include "base/digest.h"
 #include "isobit/data.h"
 
 /* Ids below 256 are the bytes. */

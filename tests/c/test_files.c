@@ -3,7 +3,7 @@
 #include <float.h>
 #include <glob.h>
 
-#include "base/file.h"
+#include "base/output.h"
 #include "formats/json.h"
 
 #define SHA256_OF_ABC "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"

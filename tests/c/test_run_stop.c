@@ -4,7 +4,7 @@
 #include <fenv.h>
 
 #include "base/array.h"
-#include "base/file.h"
+#include "base/digest.h"
 #include "run/folder.h"
 
 static iso_settings *small_recipe(void)

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/output.h"
 #include "formats/safetensors.h"
 
 static void save_one(const char *file, const char *name, float value)

@@ -41,7 +41,7 @@ static iso_status check_document(const iso_batch *batch, const iso_ids *ids)
     return ids->count ? ISO_OK : iso_fail(ISO_INVALID, "the row has no tokens; remove it");
 }
 
-static iso_status run_job(const iso_batch *batch, iso_job *job)
+static iso_status run_job(const iso_batch *batch, iso_row_job *job)
 {
     iso_record *record = &job->record;
     if (!batch->plain_text && !record->row)
@@ -61,7 +61,7 @@ static void *work(void *argument)
     queue *q = argument;
     const size_t count = q->batch->jobs.count;
     for (size_t i; (i = atomic_fetch_add(&q->next, 1)) < count;) {
-        iso_job *job = &q->batch->jobs.items[i];
+        iso_row_job *job = &q->batch->jobs.items[i];
         job->status = run_job(q->batch, job);
         if (job->status) {
             job->message = strdup(iso_error_message());
@@ -90,7 +90,7 @@ iso_status iso_batch_run(iso_batch *batch)
     while (started)
         pthread_join(threads[--started], NULL);
     for (size_t i = 0; i < batch->jobs.count; i++) {
-        const iso_job *job = &batch->jobs.items[i];
+        const iso_row_job *job = &batch->jobs.items[i];
         if (job->status)
             return job->message ? iso_fail(job->status, "%s", job->message) : iso_no_memory();
     }
@@ -100,7 +100,7 @@ iso_status iso_batch_run(iso_batch *batch)
 void iso_batch_clear(iso_batch *batch)
 {
     for (size_t i = 0; i < batch->jobs.count; i++) {
-        iso_job *job = &batch->jobs.items[i];
+        iso_row_job *job = &batch->jobs.items[i];
         json_decref(job->record.row);
         for (size_t side = 0; side < ISO_COUNT(job->documents); side++) {
             free(job->documents[side].ids.items);

@@ -10,13 +10,13 @@ typedef struct {
     iso_row_tokens documents[2]; /* the second is a pair's rejected answer */
     iso_status status;
     char *message; /* of a failure, since error messages belong to the thread that raised them */
-} iso_job;
+} iso_row_job;
 
 typedef struct {
     const iso_row_context *context;
     const char *path;
     bool plain_text;
-    ISO_ARRAY(iso_job) jobs;
+    ISO_ARRAY(iso_row_job) jobs;
 } iso_batch;
 
 /* Reports the failure that comes first in the file, whichever thread met it. */

@@ -90,7 +90,7 @@ static iso_status add_pair(iso_cutter *cutter, const iso_batch *batch, const iso
     return add_document(cutter, batch, &answers[1], true);
 }
 
-static iso_status add_job(iso_cutter *cutter, const iso_batch *batch, const iso_job *job)
+static iso_status add_job(iso_cutter *cutter, const iso_batch *batch, const iso_row_job *job)
 {
     const iso_row_tokens *document = job->documents;
     const bool row_ends = !batch->plain_text || job->record.last;

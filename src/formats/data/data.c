@@ -68,7 +68,7 @@ static iso_status fill_batch(iso_reader *reader, next_record *next, iso_batch *b
         ISO_TRY(next(reader, &record));
         if (!record.bytes)
             break;
-        batch->jobs.items[batch->jobs.count++] = (iso_job){.record = record};
+        batch->jobs.items[batch->jobs.count++] = (iso_row_job){.record = record};
     }
     return ISO_OK;
 }

@@ -1,7 +1,5 @@
 #include "formats/data/files.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -69,26 +67,24 @@ static iso_status add_path(iso_paths *paths, const char *path)
     return paths->items[paths->count++] ? ISO_OK : iso_no_memory();
 }
 
-static int by_name(const void *a, const void *b)
+typedef struct {
+    iso_split split;
+    iso_paths *paths;
+} search;
+
+static iso_status add_if_in_split(void *context, const char *folder, const char *name)
 {
-    return strcmp(*(char *const *)a, *(char *const *)b);
+    const search *s = context;
+    char path[PATH_MAX];
+    if (!belongs_to(name, s->split))
+        return ISO_OK;
+    ISO_TRY(iso_path_join(path, folder, name));
+    return add_path(s->paths, path);
 }
 
 static iso_status list_split(const char *folder, iso_split split, iso_paths *paths)
 {
-    DIR *listing = opendir(folder);
-    if (!listing)
-        return iso_fail(ISO_IO, "%s: %s", folder, strerror(errno));
-    iso_status status = ISO_OK;
-    for (const struct dirent *entry; !status && (entry = readdir(listing));) {
-        char path[PATH_MAX];
-        if (belongs_to(entry->d_name, split) && !(status = iso_path_join(path, folder, entry->d_name)))
-            status = add_path(paths, path);
-    }
-    closedir(listing);
-    if (!status && paths->count)
-        qsort(paths->items, paths->count, sizeof(char *), by_name);
-    return status;
+    return iso_visit_folder(folder, add_if_in_split, &(search){split, paths});
 }
 
 iso_status iso_data_files(const char *path, iso_split split, iso_paths *paths)

@@ -10,9 +10,10 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/output.h"
 #include "formats/json.h"
 
-iso_status iso_cache_open(iso_hub_cache *cache, const char *repository, const char *revision)
+iso_status iso_hub_cache_open(iso_hub_cache *cache, const char *repository, const char *revision)
 {
     char root[PATH_MAX], name[PATH_MAX], path[PATH_MAX], commit[PATH_MAX];
     const int owner_length = (int)strcspn(repository, "/");
@@ -41,17 +42,17 @@ static bool commit_has(const iso_hub_cache *cache, const char *part, const char 
     return *cache->commit && commit_folder(cache, part, folder) == ISO_OK && iso_folder_has(folder, name);
 }
 
-iso_status iso_cache_snapshot(const iso_hub_cache *cache, char folder[PATH_MAX])
+iso_status iso_hub_cache_snapshot(const iso_hub_cache *cache, char folder[PATH_MAX])
 {
     return commit_folder(cache, "snapshots", folder);
 }
 
-bool iso_cache_has(const iso_hub_cache *cache, const char *name)
+bool iso_hub_cache_has(const iso_hub_cache *cache, const char *name)
 {
     return commit_has(cache, "snapshots", name);
 }
 
-bool iso_cache_rules_out(const iso_hub_cache *cache, const char *name)
+bool iso_hub_cache_rules_out(const iso_hub_cache *cache, const char *name)
 {
     if (commit_has(cache, ".no_exist", name))
         return true;
@@ -72,14 +73,14 @@ static iso_status write_with_folders(const char *path, const char *text)
     return iso_write_file(path, text, strlen(text));
 }
 
-iso_status iso_cache_note_absent(const iso_hub_cache *cache, const char *name)
+iso_status iso_hub_cache_note_absent(const iso_hub_cache *cache, const char *name)
 {
     char path[PATH_MAX];
     ISO_TRY(iso_path_format(path, "%s/.no_exist/%s/%s", cache->folder, cache->commit, name));
     return write_with_folders(path, "");
 }
 
-iso_status iso_cache_set_revision(const iso_hub_cache *cache, const char *revision)
+iso_status iso_hub_cache_set_revision(const iso_hub_cache *cache, const char *revision)
 {
     char path[PATH_MAX];
     ISO_TRY(iso_path_format(path, "%s/refs/%s", cache->folder, revision));
@@ -143,7 +144,7 @@ static iso_status fetch_and_link(const iso_hub_cache *cache, iso_hub_client *cli
     ISO_TRY(iso_make_parents(blob));
     ISO_TRY(fetch_blob(client, file, blob));
 
-    ISO_TRY(iso_cache_snapshot(cache, folder));
+    ISO_TRY(iso_hub_cache_snapshot(cache, folder));
     ISO_TRY(iso_path_join(link, folder, file->name));
     ISO_TRY(iso_make_parents(link));
     ISO_TRY(iso_path_format(target, "%s../../blobs/%s", strchr(file->name, '/') ? "../" : "", file->etag));
@@ -154,7 +155,8 @@ static iso_status fetch_and_link(const iso_hub_cache *cache, iso_hub_client *cli
     return symlink(target, link) == 0 ? ISO_OK : iso_copy_file(blob, link);
 }
 
-iso_status iso_cache_fetch(const iso_hub_cache *cache, iso_hub_client *client, const iso_remote_file *file)
+iso_status iso_hub_cache_fetch(const iso_hub_cache *cache, iso_hub_client *client,
+                               const iso_remote_file *file)
 {
     char path[PATH_MAX];
     ISO_TRY(iso_make_folders(cache->locks));

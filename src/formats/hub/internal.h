@@ -61,16 +61,17 @@ typedef struct {
     char commit[ISO_COMMIT_DIGITS + 1]; /* empty until it is known */
 } iso_hub_cache;
 
-iso_status iso_cache_open(iso_hub_cache *cache, const char *repository, const char *revision);
-iso_status iso_cache_snapshot(const iso_hub_cache *cache, char folder[PATH_MAX]);
-bool iso_cache_has(const iso_hub_cache *cache, const char *name);
+iso_status iso_hub_cache_open(iso_hub_cache *cache, const char *repository, const char *revision);
+iso_status iso_hub_cache_snapshot(const iso_hub_cache *cache, char folder[PATH_MAX]);
+bool iso_hub_cache_has(const iso_hub_cache *cache, const char *name);
 
 /* Whether the commit is known to have no such file. */
-bool iso_cache_rules_out(const iso_hub_cache *cache, const char *name);
-iso_status iso_cache_note_absent(const iso_hub_cache *cache, const char *name);
+bool iso_hub_cache_rules_out(const iso_hub_cache *cache, const char *name);
+iso_status iso_hub_cache_note_absent(const iso_hub_cache *cache, const char *name);
 
 /* Downloads the file unless its blob is there, checks it, and links it into the snapshot. */
-iso_status iso_cache_fetch(const iso_hub_cache *cache, iso_hub_client *client, const iso_remote_file *file);
-iso_status iso_cache_set_revision(const iso_hub_cache *cache, const char *revision);
+iso_status iso_hub_cache_fetch(const iso_hub_cache *cache, iso_hub_client *client,
+                               const iso_remote_file *file);
+iso_status iso_hub_cache_set_revision(const iso_hub_cache *cache, const char *revision);
 
 #endif

@@ -41,7 +41,7 @@ static void go_without_hub(resolver *self, iso_status status, const char *why)
 
 static bool has(const resolver *self, const char *name)
 {
-    return iso_cache_has(&self->cache, name);
+    return iso_hub_cache_has(&self->cache, name);
 }
 
 /* A hub that fails the first request counts as unavailable. */
@@ -62,10 +62,10 @@ static iso_status take(resolver *self, const iso_remote_file *file)
     if (self->unavailable || has(self, file->name))
         return ISO_OK;
     if (file->exists)
-        return iso_cache_fetch(&self->cache, &self->client, file);
+        return iso_hub_cache_fetch(&self->cache, &self->client, file);
     /* The mark only saves asking again, so a read-only cache does without it. */
     if (*self->cache.commit)
-        iso_cache_note_absent(&self->cache, file->name);
+        iso_hub_cache_note_absent(&self->cache, file->name);
     return ISO_OK;
 }
 
@@ -85,7 +85,7 @@ static iso_status follow_revision(resolver *self)
 static iso_status want(resolver *self, const char *name)
 {
     iso_hub_cache *cache = &self->cache;
-    if (self->unavailable || has(self, name) || iso_cache_rules_out(cache, name))
+    if (self->unavailable || has(self, name) || iso_hub_cache_rules_out(cache, name))
         return ISO_OK;
 
     /* Asking for the commit, once it is known, keeps all files of one version. */
@@ -114,7 +114,7 @@ static iso_status need_shards(resolver *self)
     char folder[PATH_MAX];
     json_t *index;
     iso_names names = {0};
-    ISO_TRY(iso_cache_snapshot(&self->cache, folder));
+    ISO_TRY(iso_hub_cache_snapshot(&self->cache, folder));
     ISO_TRY(iso_json_load_optional(folder, ISO_WEIGHTS_INDEX, &index));
     iso_status status = iso_shard_names(index, ISO_WEIGHTS_INDEX, &names);
     for (size_t i = 0; !status && i < names.count; i++)
@@ -177,7 +177,7 @@ static iso_status resolve_name(resolver *self, const char *name, iso_location *l
         return iso_fail(
             ISO_INVALID,
             "there is no such folder, and a hub name looks like owner/model or owner/model@revision");
-    ISO_TRY(iso_cache_open(&self->cache, self->repository, self->revision));
+    ISO_TRY(iso_hub_cache_open(&self->cache, self->repository, self->revision));
     const iso_hub_cache before = self->cache;
     /* A slip in a local path must not fetch a stranger's model of that name. */
     ISO_TRY(iso_path_format(owner, "%.*s", (int)strcspn(name, "/"), name));
@@ -193,9 +193,9 @@ static iso_status resolve_name(resolver *self, const char *name, iso_location *l
                         self->repository, before.commit);
     ISO_TRY(status);
     if (moved)
-        ISO_TRY(iso_cache_set_revision(&self->cache, self->revision));
+        ISO_TRY(iso_hub_cache_set_revision(&self->cache, self->revision));
     memcpy(location->commit, self->cache.commit, sizeof location->commit);
-    return iso_cache_snapshot(&self->cache, location->folder);
+    return iso_hub_cache_snapshot(&self->cache, location->folder);
 }
 
 iso_status iso_hub_resolve(const char *name, const iso_hub_options *options, iso_location *location)

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/file.h"
+#include "base/output.h"
 #include "formats/json.h"
 #include "formats/side_files.h"
 #include "formats/template/conversation.h"

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/array.h"
-#include "base/file.h"
+#include "base/output.h"
 
 static char folder[PATH_MAX];
 

@@ -84,11 +84,11 @@ double iso_calibrate(iso_helper *h, const iso_offer *offer)
     char what[320], key[ISO_SHA256_HEX], folder[PATH_MAX];
     snprintf(what, sizeof what, "%s; %s; %s; %d x %d in %d, %d", ISOBIT_VERSION, h->host, h->device.name,
              w->rows, w->cols, offer->parts, w->x8);
-    const bool caches = iso_cache_folder("shares", folder) && !iso_sha256(what, strlen(what), key);
+    const bool caches = iso_disk_cache_folder("shares", folder) && !iso_sha256(what, strlen(what), key);
     double fraction;
     iso_cached_part part = {NULL, sizeof fraction};
     iso_mapping mapping;
-    if (caches && iso_cache_map(folder, key, &part, 1, &mapping)) {
+    if (caches && iso_disk_cache_map(folder, key, &part, 1, &mapping)) {
         memcpy(&fraction, part.data, sizeof fraction);
         iso_unmap_file(&mapping);
         return fraction;
@@ -96,6 +96,6 @@ double iso_calibrate(iso_helper *h, const iso_offer *offer)
     fraction = measure(h, offer);
     part.data = &fraction;
     if (caches && fraction >= 0)
-        iso_cache_store(folder, key, &part, 1);
+        iso_disk_cache_store(folder, key, &part, 1);
     return fmax(fraction, 0);
 }
