@@ -21,7 +21,7 @@ static void end(serve_client *client, bool abandoned)
 
 static void on_sent(struct evhttp_request *request, void *client)
 {
-    (void)request;
+    serve_time_reading(evhttp_request_get_connection(request), true);
     end(client, false);
 }
 
@@ -65,6 +65,7 @@ bool serve_open_client(serve_client *client, struct evhttp_request *request, ser
     if (!client->watch)
         return false;
     event_add(client->watch, NULL);
+    serve_time_reading(connection, false);
     evhttp_connection_set_closecb(connection, on_closed, client);
     evhttp_request_set_on_complete_cb(request, on_sent, client);
     return true;

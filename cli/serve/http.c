@@ -14,10 +14,10 @@
 
 #include "../output.h"
 
-enum { MAX_HEADER_BYTES = 64 << 10, IDLE_SECONDS = 60, LINGER_SECONDS = 2, BACKLOG = 1024 };
+enum { MAX_HEADER_BYTES = 64 << 10, LINGER_SECONDS = 2, BACKLOG = 1024 };
 
 /* libevent gives callbacks on a connection's buffer one argument, and there is one server in a process. */
-static int request_limit;
+static int request_limit, idle_limit;
 
 void serve_respond(struct evhttp_request *request, int status, const char *content_type)
 {
@@ -26,6 +26,12 @@ void serve_respond(struct evhttp_request *request, int status, const char *conte
     if (evhttp_request_get_command(request) == EVHTTP_REQ_HEAD)
         evbuffer_drain(evhttp_request_get_output_buffer(request), SIZE_MAX);
     evhttp_send_reply(request, status, status == 429 ? "Too Many Requests" : NULL, NULL);
+}
+
+void serve_time_reading(struct evhttp_connection *connection, bool timed)
+{
+    const struct timeval limit = {idle_limit};
+    bufferevent_set_timeouts(evhttp_connection_get_bufferevent(connection), timed ? &limit : NULL, &limit);
 }
 
 void serve_respond_error(struct evhttp_request *request, const serve_error *error)
@@ -167,14 +173,16 @@ static int bind_socket(serve_http *http, struct event_base *base, const char *ho
     return 0;
 }
 
-int serve_listen(serve_http *http, struct event_base *base, const char *host, int port, int max_request_bytes)
+int serve_listen(serve_http *http, struct event_base *base, const char *host, int port, int max_request_bytes,
+                 int idle_seconds)
 {
     if (!(http->server = evhttp_new(base)))
         return cli_no_memory();
     request_limit = max_request_bytes;
+    idle_limit = idle_seconds;
     evhttp_set_max_body_size(http->server, max_request_bytes);
     evhttp_set_max_headers_size(http->server, MAX_HEADER_BYTES);
-    evhttp_set_timeout(http->server, IDLE_SECONDS);
+    evhttp_set_timeout(http->server, idle_seconds);
     evhttp_set_allowed_methods(http->server, UINT16_MAX & ~EVHTTP_REQ_CONNECT);
     evhttp_set_bevcb(http->server, open_connection, NULL);
     CLI_TRY(bind_socket(http, base, host, port));

@@ -15,13 +15,16 @@ typedef struct {
 } serve_http;
 
 /* Port 0 takes a free one. Returns 0 or an exit code. */
-int serve_listen(serve_http *http, struct event_base *base, const char *host, int port,
-                 int max_request_bytes);
+int serve_listen(serve_http *http, struct event_base *base, const char *host, int port, int max_request_bytes,
+                 int idle_seconds);
 
 /* Connections that are open stay so. */
 void serve_stop_listening(serve_http *http);
 
 void serve_close_http(serve_http *http);
+
+/* Whether a client that sends nothing counts as idle. One that waits for its response has nothing to send. */
+void serve_time_reading(struct evhttp_connection *connection, bool timed);
 
 /* Sends what is in the request's output buffer. */
 void serve_respond(struct evhttp_request *request, int status, const char *content_type);

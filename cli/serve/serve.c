@@ -20,7 +20,7 @@ typedef struct {
     cli_engine engine;
     iso_chat_options template;
     const char *host, *name, *key;
-    int port, max_queue, max_request_bytes, max_output_bytes, shutdown_seconds;
+    int port, max_queue, max_request_bytes, max_output_bytes, idle_seconds, shutdown_seconds;
     bool seeded;
 } settings;
 
@@ -117,7 +117,8 @@ static int serve(settings *options, server *s)
     if (!(s->base = event_base_new()))
         return cli_no_memory();
     /* Before the model loads, so that a port that is taken shows at once. */
-    CLI_TRY(serve_listen(&s->http, s->base, options->host, options->port, options->max_request_bytes));
+    CLI_TRY(serve_listen(&s->http, s->base, options->host, options->port, options->max_request_bytes,
+                         options->idle_seconds));
     s->routes.access.on_loopback = s->http.on_loopback;
     CLI_TRY(open_model(options, s));
     CLI_TRY(watch_signals(s));
@@ -159,6 +160,7 @@ int cli_serve(int argc, const char **argv)
                   .max_queue = 1024,
                   .max_request_bytes = 8 << 20,
                   .max_output_bytes = 64 << 20,
+                  .idle_seconds = 60,
                   .shutdown_seconds = 5};
     const cli_option options[] = {
         CLI_MODEL_OPTION(&o.shared),
@@ -181,6 +183,8 @@ int cli_serve(int argc, const char **argv)
              {"max-request-bytes", CLI_INT, &o.max_request_bytes, "N", "the largest body (default 8 MiB)", 1},
              {"max-output-bytes", CLI_INT, &o.max_output_bytes, "N",
               "the most output held for one client (default 64 MiB)", 1},
+             {"idle-seconds", CLI_INT, &o.idle_seconds, "N",
+              "how long a client may keep the server waiting (default 60)", 1},
              {"shutdown-seconds", CLI_INT, &o.shutdown_seconds, "N",
               "how long replies may go on after SIGINT or SIGTERM (default 5)"},
              {0}}},

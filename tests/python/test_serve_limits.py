@@ -241,6 +241,19 @@ def test_a_departed_clients_work_is_freed(serve, scripted_model, stream, way):
         assert own.metrics()["isobit_requests_abandoned_total"] == 1
 
 
+def test_only_a_client_that_keeps_the_server_waiting_is_idle(serve, scripted_model):
+    with serve(scripted_model, *CONTEXT, "--sequences", 1, "--draft-tokens", 0, "--idle-seconds", 1) as own:
+        with closing(own.send(COMPLETIONS, LONG | {"stream": True, "n": 8})) as streaming:
+            stream, deadline = streaming.getresponse(), time.monotonic() + 1.5
+            queued, silent = own.send(COMPLETIONS, SHORT | {"stream": True}), connect(own, b"")
+            while time.monotonic() < deadline:
+                assert stream.read1()
+            assert own.metrics()["isobit_requests_abandoned_total"] == 0
+        with closing(queued), silent:
+            assert queued.getresponse().read().endswith(b"[DONE]\n\n")
+            assert silent.recv(1) == queued.sock.recv(1) == b""
+
+
 def test_a_stop_string_frees_its_choice(server):
     before = server.metrics()["isobit_generated_tokens_total"]
     assert ask(server, LONG | {"stop": ENDLESS * 3})[0]["finish_reason"] == "stop"
