@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from isobit.callbacks import Step
+from isobit.callbacks import Rewards, Step
 from isobit.gguf import export
 from isobit.reporters import reporters
 
@@ -27,6 +27,15 @@ def export_command(arguments: list[str]) -> int:
     return 0
 
 
+def _read_step(line: str) -> Step:
+    row = {"eval_loss": None} | json.loads(line)
+    for prefix in ("", "eval_"):
+        if f"{prefix}accuracy" in row:
+            keys = ("chosen_reward", "rejected_reward", "accuracy")
+            row[f"{prefix}rewards"] = Rewards(*(row.pop(prefix + key) for key in keys))
+    return Step(**row)
+
+
 def train_and_report(command: list[str], report_to: str, out: str) -> int:
     """Runs the C command, and passes the steps that it prints on to the reporters."""
     chosen = reporters(report_to, Path(out))
@@ -42,8 +51,7 @@ def train_and_report(command: list[str], report_to: str, out: str) -> int:
         for line in child.stdout or ():
             if "--json" in command:
                 print(line, end="", flush=True)
-            row = json.loads(line)
-            step = Step(eval_loss=row.pop("eval_loss", None), **row)
+            step = _read_step(line)
             for reporter in list(chosen):
                 try:
                     reporter.on_step(step)

@@ -10,11 +10,18 @@ from isobit.tokenizer import Decoder, Tokenizer
 
 class ReplyRequest(Request):
     def __init__(
-        self, ids: list[int], settings: Settings, seed: int, choice: int, tokenizer: Tokenizer | None
+        self,
+        ids: list[int],
+        settings: Settings,
+        seed: int,
+        choice: int,
+        tokenizer: Tokenizer | None,
+        is_answer: bool = False,
     ):
+        """An answer in a chat is a text of its own, so a space that only marks its first word is dropped."""
         own = {"max_tokens": settings.max_tokens(len(ids)), "seed": seed, "choice": choice}
         super().__init__(ids, settings.members | own, settings)
-        self._decoder = Decoder(tokenizer, ids, settings.stops) if tokenizer else None
+        self._decoder = Decoder(tokenizer, [] if is_answer else ids, settings.stops) if tokenizer else None
         self._texts: list[str] = []  # of each token, if they are decoded one by one
         self.watched = bool(settings.stops)
 

@@ -132,9 +132,21 @@ class Model(Closable):
         **sampling: "Unpack[Sampling]",
     ) -> Generation:
         """Continues a text or a list of ids. `on_text` gets each new piece, and may raise Stopped."""
+        return self._generate(self._ids(prompt), seed, on_text, self._settings(sampling), is_answer=False)
+
+    def _generate(
+        self,
+        ids: list[int],
+        seed: int,
+        on_text: Callable[[str], object] | None,
+        settings: Settings,
+        is_answer: bool,
+    ) -> Generation:
+        tokenizer = self.tokenizer if on_text else self._tokenizer_for(settings)
+        request = ReplyRequest(ids, settings, seed, 0, tokenizer, is_answer)
         if not on_text:
-            return self.sample([prompt], seed=seed, **sampling)[0]
-        request = ReplyRequest(self._ids(prompt), self._settings(sampling), seed, 0, self.tokenizer)
+            self._engine.run([request])
+            return request.generation()
         pieces: list[Piece] = []
         with contextlib.closing(request.pieces(self._engine)) as stream:
             for piece in stream:
@@ -157,9 +169,8 @@ class Model(Closable):
         **sampling: "Unpack[Sampling]",
     ) -> Generation:
         """The assistant's next turn. A string is one turn of the user."""
-        return self.generate(
-            self.chat_prompt(messages, tools, template), seed=seed, on_text=on_text, **sampling
-        )
+        ids = self._ids(self.chat_prompt(messages, tools, template))
+        return self._generate(ids, seed, on_text, self._settings(sampling), is_answer=True)
 
     def chat_prompt(
         self, messages: str | Messages, tools: Messages | None = None, template: Template | None = None

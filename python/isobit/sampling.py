@@ -1,5 +1,6 @@
 """The settings of sampling, and what sampling and scoring return."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -110,6 +111,11 @@ class Settings:
         self._max_tokens, self._max_positions = given.get("max_tokens"), max_positions
         if self._max_tokens is not None and self._max_tokens < 1:
             raise InvalidError(f"max_tokens is {self._max_tokens}, but must be at least 1")
+        truncates = given.get("top_k", 0) > 1 or 0 < given.get("top_p", 0) < 1 or given.get("min_p", 0) > 0
+        if truncates and "temperature" not in given and not defaults.distribution.temperature:
+            logging.getLogger("isobit").warning(
+                "this model takes the likeliest token, so top_k, top_p and min_p need a temperature"
+            )
         self._defaults = defaults
         stop = given.get("stop", ())
         self.stops: list[str] = [stop] if isinstance(stop, str) else list(stop)

@@ -124,7 +124,7 @@ class Trainer(Closable):
         max_grad_norm: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        moments: Literal["f32", "bf16_m", "bf16"] = "f32",
+        moments: Literal["f32", "bf16-m", "bf16"] = "f32",
         groups: int = 8,
         overlap: int = 4,
         seed: int = 0,

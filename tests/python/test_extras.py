@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from runs import outcome, read_log
+from small_models import write_jsonl
 
 import _isobit_command
 import isobit as package
@@ -65,6 +66,15 @@ def test_parquet_and_reporters_change_no_byte(train, tmp_path):
     assert found["eval/loss", 4] == np.float32(log[-1]["eval_loss"])
     history = next(tmp_path.glob("a/wandb/offline-run-*/*.wandb")).read_bytes()
     assert all(repr(row["loss"]).encode() in history for row in log)
+
+
+def test_a_reporter_gets_the_rewards_of_dpo(train, tmp_path):
+    rows = [{"prompt": f"the {n}", "chosen": " river", "rejected": " hill"} for n in range(4)]
+    data = write_jsonl(tmp_path / "pairs.jsonl", rows)
+    result = launch(*train.arguments("run", data=data, eval_split=1, report_to="tensorboard"))
+    assert result.returncode == 0, result.stderr
+    events = next(tmp_path.glob("run/tensorboard/*")).read_bytes()
+    assert b"train/rewards/margins" in events and b"eval/rewards/accuracies" in events
 
 
 def test_datasets_and_hub_names_train_like_files(train, monkeypatch, tmp_path):

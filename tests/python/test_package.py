@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,23 @@ def test_generate_and_chat_equal_the_command(isobit, make_model, model):
             "logprobs": np.float32(expected["logprobs"]).tolist(),
         }
         assert "".join(pieces) == reply.text
+
+
+def test_an_answer_does_not_start_with_the_space_that_marks_a_word(make_model, tmp_path):
+    folder = shutil.copytree(make_model(), tmp_path / "model")
+    space = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}
+    tokenizer = {"model": {"vocab": {"a": 5, "▁": 6}, "merges": []}, "pre_tokenizer": space, "decoder": space}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
+    model, spaces = package.Model(folder), {"max_tokens": 2, "logit_bias": {6: 100}}
+    assert (model.generate("a", **spaces).text, model.chat("a", **spaces).text) == ("  ", " ")
+
+
+def test_truncation_without_a_temperature_is_not_ignored_silently(model, caplog):
+    model.generate("the", max_tokens=1, top_p=0.5, temperature=1)
+    assert not caplog.text
+    model.generate("the", max_tokens=1, top_p=0.5)
+    assert "need a temperature" in caplog.text
 
 
 def test_scores_equal_the_command_and_agree_with_logits(isobit, make_model, model, tmp_path):

@@ -16,9 +16,8 @@ def _weight_and_bias(shape: tuple[int, ...], bias: bool) -> tuple[Parameter, Par
     if min(shape) < 1:
         raise InvalidError(f"a layer's sizes must be at least 1, not {shape}")
     bound = 1 / math.sqrt(math.prod(shape[1:]))
-    return Parameter.drawn(shape, "uniform", bound), Parameter.drawn(
-        shape[:1], "uniform", bound
-    ) if bias else None
+    weight = Parameter.drawn(shape, "uniform", bound)
+    return weight, Parameter.drawn(shape[:1], "uniform", bound) if bias else None
 
 
 def _filled(size: int, value: float) -> Parameter:
