@@ -34,6 +34,7 @@ lint: configure venv
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
+	$(PYTHON) scripts/includes.py
 	$(PYTHON) scripts/api.py | diff -u docs/api.md -
 	$(PYTHON) bench/chart.py | diff -q docs/benchmarks.svg -
 	shellcheck .ci/run $(shell find scripts examples tests -name '*.sh')
