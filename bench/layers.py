@@ -33,7 +33,8 @@ def with_isobit(kind: str, setting: str, options: argparse.Namespace) -> Learner
 
 def as_cuda_graph(step: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     """Records the whole step, after the three that recording needs, and then only copies and replays."""
-    graph, held = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
+    held: list[Any] = []
 
     def replay(*batch: Any) -> None:
         if not held:
