@@ -185,7 +185,7 @@ static iso_status train(training *run, iso_train_result *result)
     if (resuming)
         ISO_TRY(check_resumable(run, result, &finished));
     if (finished)
-        return ISO_OK;
+        return iso_folder_sweep(job->recipe.out);
     ISO_TRY(iso_team_open_trainer(job));
     ISO_TRY(check_room(run));
     if (run->earlier && !resuming && iso_job_should_stop(job))

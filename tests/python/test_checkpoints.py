@@ -97,6 +97,11 @@ def test_resume_starts_a_new_run_and_leaves_a_finished_one(train):
     assert (snapshot(run), train.result.stdout) == (before, printed)
 
 
+def test_resume_clears_up_after_a_kill_that_came_last(train):
+    (train() / ".partial").mkdir()
+    assert not (train(resume=True) / ".partial").exists()
+
+
 def test_resume_refuses_a_change_by_name(train, tmp_path):
     model = shutil.copytree(train.model, tmp_path / "model")
     run = train(save_every=2)
