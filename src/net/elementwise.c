@@ -77,6 +77,7 @@ static void fit_operands(iso_net *net, iso_var *y)
             y->in[n] = iso_net_expand(net, x, is_row ? row : y->dims);
         if (x->size == size && !y->labels)
             y->labels = x->labels;
+        y->fills_ignored = y->labels;
     }
 }
 

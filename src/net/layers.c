@@ -239,7 +239,10 @@ iso_var *iso_nn_cross_entropy(iso_net *net, iso_var *logits, iso_var *labels)
         return NULL;
     iso_var *losses = iso_net_append(
         net, "cross_entropy", (iso_var){ISO_VAR_CROSS_ENTROPY, labels->dims, {logits}, .labels = input});
-    return iso_net_formula(net, "cross_entropy", "where(b < 0, 0, a)", NULL, losses, labels);
+    losses = iso_net_formula(net, "cross_entropy", "where(b < 0, 0, a)", NULL, losses, labels);
+    if (losses)
+        losses->fills_ignored = false;
+    return losses;
 }
 
 iso_var *iso_nn_nll(iso_net *net, iso_var *log_probs, iso_var *labels)

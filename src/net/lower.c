@@ -311,7 +311,12 @@ iso_status iso_net_lower(iso_net *net, iso_net_pass *pass)
     g->math = net->math;
     g->collects = pass->plan.skips_mirror = true;
     iso_var *result = net->vars.items[pass->result->index];
-    pass->output = exported(&l, lower(&l, result, iso_last_size(result)));
+    iso_tensor *output = lower(&l, result, iso_last_size(result));
+    if (pass->backward && result->fills_ignored) {
+        iso_tensor *operands[] = {output, folded(&l, result->labels, output->cols)};
+        output = iso_evaluate_text(g, "where(b < 0, 0, a)", NULL, operands, iso_tensor_like(g, output));
+    }
+    pass->output = exported(&l, output);
     if (pass->backward)
         differentiate(&l, pass->output);
     free(l.vars);

@@ -67,7 +67,8 @@ struct iso_var {
      * this, so the image itself is seldom computed. */
     iso_var *channels_last;
     iso_var *relu_of;
-    iso_var *labels; /* of a loss; the ignored ones do not count in its mean */
+    iso_var *labels;    /* of a loss; the ignored ones do not count in its mean */
+    bool fills_ignored; /* a formula may have put something other than 0 in their places */
 };
 
 typedef struct iso_net_pass iso_net_pass;

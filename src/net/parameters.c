@@ -1,4 +1,4 @@
-/* Inputs, constants and parameters, and their files. */
+/* Inputs, constants and parameters. */
 #include <stdlib.h>
 
 #include "arith/control.h"

@@ -136,7 +136,9 @@ iso_var *iso_nn_reshape(iso_net *net, iso_var *x, iso_dims dims)
         return iso_net_refuse(net, "reshape: %s cannot become %s", ISO_SPELL(x->dims), ISO_SPELL(dims));
     if (iso_same_dims(dims, x->dims))
         return x;
-    return iso_net_append(net, "reshape", (iso_var){ISO_VAR_RESHAPE, dims, {x}, .labels = x->labels});
+    return iso_net_append(
+        net, "reshape",
+        (iso_var){ISO_VAR_RESHAPE, dims, {x}, .labels = x->labels, .fills_ignored = x->fills_ignored});
 }
 
 iso_var *iso_nn_flatten(iso_net *net, iso_var *x)

@@ -196,6 +196,25 @@ static void bad_batches_are_refused(void **state)
     close_model(&m);
 }
 
+static void an_ignored_label_stays_out_of_a_loss_with_a_second_term(void **state)
+{
+    (void)state;
+    const int32_t second_ignored[] = {1, ISO_IGNORED_LABEL};
+    double losses[2];
+    float gradients[2][CLASSES];
+    for (int i = 0; i < 2; i++) {
+        model m = open_plain();
+        iso_var *penalty = iso_nn_reshape(m.net, iso_nn_sum(m.net, m.logits, 1), ISO_DIMS(B));
+        iso_var *total = iso_nn_reshape(m.net, iso_nn_axpy(m.net, 0.5f, penalty, m.losses), ISO_DIMS(B, 1));
+        m.feeds[1].values = second_ignored;
+        expect_ok(iso_net_backward(m.net, total, &(iso_net_batch){1 + i, m.feeds, 2}, &losses[i]));
+        expect_ok(iso_net_gradient(m.net, iso_net_find(m.net, "b.bias"), gradients[i]));
+        close_model(&m);
+    }
+    assert_memory_equal(&losses[0], &losses[1], sizeof *losses);
+    assert_memory_equal(gradients[0], gradients[1], sizeof *gradients);
+}
+
 static void an_example_does_not_depend_on_its_company(void **state)
 {
     (void)state;
@@ -350,6 +369,7 @@ int main(void)
         cmocka_unit_test(bad_formulas_are_refused),
         cmocka_unit_test(functions_are_right_at_the_extremes),
         cmocka_unit_test(bad_batches_are_refused),
+        cmocka_unit_test(an_ignored_label_stays_out_of_a_loss_with_a_second_term),
         cmocka_unit_test(an_example_does_not_depend_on_its_company),
         cmocka_unit_test(neither_earlier_plans_nor_the_host_change_a_bit),
         cmocka_unit_test(frozen_parameters_stay),
