@@ -128,19 +128,28 @@ ISO_INLINE void iso_mix_cells(const iso_attrs *attrs, const float *weights, cons
         scales[d] *= scale;
 }
 
+ISO_INLINE float iso_cell_scale(const iso_call *call, float squares, float peak)
+{
+    if (!call->attrs.stage.exact)
+        return 1;
+    return call->attrs.stage.of_values ? iso_value_scale(squares, peak) : iso_norm_scale(squares);
+}
+
+ISO_INLINE float iso_cell_value(const iso_call *call, float x, float scale)
+{
+    return call->attrs.stage.exact ? (float)iso_packed(x, scale) : x;
+}
+
 /* The last cell of a row may be short. */
 ISO_INLINE void iso_make_cell(const iso_call *call, int row, int index)
 {
     const int size = call->attrs.heads.head_size, count = ISO_MIN(size, call->in[0].cols - index * size);
     const float *x = iso_row(&call->in[0], row) + index * size;
     const float squares = iso_head_dot(x, x, count, ISO_ROW_FLOOR);
-    const bool exact = call->attrs.stage.exact;
     float *cell = iso_cell(&call->out[0], row, index, size);
-    cell[size] = !exact                        ? 1
-                 : call->attrs.stage.of_values ? iso_value_scale(squares, iso_peak(x, count))
-                                               : iso_norm_scale(squares);
+    cell[size] = iso_cell_scale(call, squares, iso_peak(x, count));
     for (int d = 0; d < size; d++)
-        cell[d] = d >= count ? 0 : exact ? (float)iso_packed(x[d], cell[size]) : x[d];
+        cell[d] = d < count ? iso_cell_value(call, x[d], cell[size]) : 0;
 }
 
 /* With a scalar, it makes the scores themselves, for layers other than the partial softmax. */

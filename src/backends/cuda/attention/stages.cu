@@ -139,7 +139,7 @@ __device__ void write_patch(const iso_call &call, iso_stage_run run, const patch
 }
 
 /* This kernel and the next take 64 channels in each block. */
-__global__ void __launch_bounds__(THREADS) mix_values(const __grid_constant__ iso_call call)
+__global__ void __launch_bounds__(THREADS, 2) mix_values(const __grid_constant__ iso_call call)
 {
     __shared__ mix_tiles t;
     if (blockIdx.x >= iso_stage_runs(&call, iso_live(&call.out[0])))
@@ -226,38 +226,63 @@ __global__ void __launch_bounds__(THREADS) mix_gradients(const __grid_constant__
     write_patch(call, run, total, factors);
 }
 
+__device__ float plus(float a, float b)
+{
+    return a + b;
+}
+
+/* In the order of a block sum. */
+__device__ __forceinline__ float over_lanes(float x, float join(float, float))
+{
+    for (int distance : {8, 1, 2, 4})
+        x = join(__shfl_xor_sync(0xffffu << (threadIdx.x & LANES), x, distance), x);
+    return x;
+}
+
 /* Sixteen lanes take a run of a row, one chain each. */
 __global__ void __launch_bounds__(THREADS) make_partials(const __grid_constant__ iso_call call)
 {
     const int keys = call.attrs.heads.keys, runs = ISO_CEIL_DIV(keys, ISO_RUN), lane = threadIdx.x % LANES;
     const int item = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, row = item / runs,
               run = item % runs;
-    const unsigned team = 0xffffu << (threadIdx.x & LANES);
     if (row >= iso_live(&call.out[0]))
         return;
     const float factor = iso_dots_factor(&call, row);
     float *partials = iso_row(&call.out[0], row), dots[EACH], most = -INFINITY, sum = 0;
     for (int n = 0, key = run * ISO_RUN + lane; n < EACH; n++, key += LANES)
         dots[n] = key < keys ? iso_row(&call.in[0], row)[key] : -INFINITY, most = iso_max(dots[n], most);
-    for (int distance : {8, 1, 2, 4})
-        most = iso_max(__shfl_xor_sync(team, most, distance), most);
-    const float top = iso_run_top(most, factor);
+    const float top = iso_run_top(over_lanes(most, iso_max), factor);
     for (int n = 0, key = run * ISO_RUN + lane; n < EACH; n++, key += LANES)
         if (key < keys)
             sum += partials[key] = iso_masked_term(&call, dots[n], factor, top);
-    for (int distance : {8, 1, 2, 4})
-        sum += __shfl_xor_sync(team, sum, distance);
+    sum = over_lanes(sum, plus);
     if (lane < 2)
         partials[keys + 2 * run + lane] = lane ? sum : top;
     if (lane + run == 0)
         partials[call.out[0].cols - 1] = factor;
 }
 
+/* Likewise, for a cell. */
 __global__ void __launch_bounds__(THREADS) make_cells(const __grid_constant__ iso_call call)
 {
-    const int item = blockIdx.x * THREADS + threadIdx.x, each = iso_stage_items(&call);
-    if (item / each < iso_live(&call.out[0]))
-        iso_make_cell(&call, item / each, item % each);
+    const int item = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+    const int size = call.attrs.heads.head_size, row = item / iso_stage_items(&call),
+              index = item % iso_stage_items(&call);
+    if (row >= iso_live(&call.out[0]))
+        return;
+    const int count = min(size, call.in[0].cols - index * size);
+    const float *x = iso_row(&call.in[0], row) + index * size;
+    float squares = 0, peak = 0;
+    for (int block = 0; block < count; block += ISO_BLOCK) {
+        float chain = ISO_ROW_FLOOR;
+        for (int d = block + lane; d < min(count, block + ISO_BLOCK); d += LANES)
+            chain = fmaf(x[d], x[d], chain), peak = iso_max_abs(x[d], peak);
+        squares += over_lanes(chain, plus);
+    }
+    const float scale = iso_cell_scale(&call, squares, over_lanes(peak, iso_max_abs));
+    float *cell = iso_cell(&call.out[0], row, index, size);
+    for (int d = lane; d <= size; d += LANES)
+        cell[d] = d == size ? scale : d < count ? iso_cell_value(&call, x[d], scale) : 0;
 }
 
 /* A block takes a row. Heads have even sizes, so it moves pairs. */
@@ -284,10 +309,9 @@ void launch_stage(launcher &on, const iso_call &call)
     case ISO_OP_COPY_COLUMNS:
         return on.launch(copy_columns, rows, THREADS / 2, 0, call);
     case ISO_OP_CELLS:
-        return on.launch(make_cells, ISO_CEIL_DIV(rows * iso_stage_items(&call), THREADS), THREADS, 0, call);
     case ISO_OP_PARTIAL_SOFTMAX:
-        return on.launch(make_partials, ISO_CEIL_DIV(rows * iso_stage_items(&call), THREADS / LANES), THREADS,
-                         0, call);
+        return on.launch(call.kind == ISO_OP_CELLS ? make_cells : make_partials,
+                         ISO_CEIL_DIV(rows * iso_stage_items(&call), THREADS / LANES), THREADS, 0, call);
     case ISO_OP_MIX:
     case ISO_OP_MIX_GRAD:
         return on.launch(call.kind == ISO_OP_MIX ? mix_values : mix_gradients,
