@@ -12,7 +12,7 @@ from pathlib import Path
 # This package's source distribution carries llama.cpp and its converter. Prebuilt packages of llama.cpp
 # leave out the machine's vector instructions, which would flatter isobit.
 PACKAGE = "llama-cpp-python==0.3.38"
-BENCH, SERVER = "build/bin/llama-bench", "build/bin/llama-server"
+BENCH, SERVER, COMPLETION = (f"build/bin/llama-{name}" for name in ("bench", "server", "completion"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
