@@ -42,10 +42,17 @@ class Training:
     seq_len: int
     warm_up: int
     steps: int
+    lora_rank: int = 0
 
     def options(self, threads: int) -> dict[str, object]:
         shape = {"batch_size": self.batch_size, "seq_len": self.seq_len, "steps": self.steps}
-        return {"model": self.model, "init": self.init, "threads": threads, **shape}
+        return {
+            "model": self.model,
+            "init": self.init,
+            "threads": threads,
+            "lora_rank": self.lora_rank or False,
+            **shape,
+        }
 
     def time(self, command: list[str], environment: dict[str, str]) -> Sample:
         run = probe.run_trainer(command, environment)
@@ -180,7 +187,9 @@ def training_rows(name: str, math: str, options: argparse.Namespace) -> list[str
     if name == "tiny":
         title, work = "train a tiny Llama", Training(HERE / "tiny", True, 16, 128, warm_up=10, steps=50)
     else:
-        title, work = "train", Training(options.model, options.init, 2, 512, warm_up=3, steps=6)
+        steps = {"warm_up": options.steps // 2, "steps": options.steps, "lora_rank": options.lora_rank}
+        title = f"LoRA rank {options.lora_rank}" if options.lora_rank else "train"
+        work = Training(options.model, options.init, options.batch_size, options.seq_len, **steps)
     title = f"`{math}` {title}, {work.batch_size} x {work.seq_len}"
     isobit = partial(train_isobit, work, math, options)
     return compare(title, isobit, pytorch_settings(work, options), options, memory=name == "train")
@@ -198,6 +207,10 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--math", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
     parser.add_argument("--init", action="store_true", help="random weights, for a folder of bench/shapes")
+    parser.add_argument("--batch-size", type=int, default=2, help="of the row `train`, like the next three")
+    parser.add_argument("--seq-len", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=6, help="the first half warm up")
+    parser.add_argument("--lora-rank", type=int, default=0, help="on all projections")
     parser.add_argument("--runs", type=int, help="of inference in each turn (default 3, or 1 if it is long)")
     parser.add_argument("--turns", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument(
