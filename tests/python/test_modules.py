@@ -207,6 +207,37 @@ def test_integers_and_strided_arrays_are_their_values():
     assert model(x).numpy().tobytes() == model(np.array(x.tolist(), np.float32)).numpy().tobytes()
 
 
+class Chain(nn.Module):
+    def __init__(self, *steps):
+        super().__init__()
+        self.steps = steps
+
+    def forward(self, x, *others):
+        for step in self.steps:
+            x = step(x, *others)
+        return x
+
+
+@pytest.mark.parametrize("repeats", [1, 40])
+def test_chained_formulas_give_the_bits_of_each_alone(repeats):
+    """The chain has more operands than one formula takes, and when repeated more terms."""
+    others = [normal(3, 37, 21, seed=n) for n in range(1, 6)] + [normal(3, 37, 1, seed=6)]
+    steps = [lambda x, *others, n=n: F.tanh(x * others[n] + 0.25) for n in range(len(others))]
+    steps = [*steps, lambda x, *_: F.gelu(x) * x] * repeats
+    alone = {step: Chain(step).to("cpu") for step in steps}
+    x = expected = normal(3, 37, 21)
+    for step in steps:
+        expected = alone[step](expected, *others).numpy()
+    assert Chain(*steps).to("cpu")(x, *others).numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8), (3, 2, 130, 17), (1, 33, 257)])
+def test_a_transpose_is_numpys(shape):
+    x = normal(*shape)
+    turned = Chain(lambda x: x.transpose(-1, -2)).to("cpu")(x).numpy()
+    assert turned.tobytes() == x.swapaxes(-1, -2).tobytes()
+
+
 def test_a_formula_has_its_derivative():
     model = nn.Module()
     model.x = nn.Parameter([1.0, 2.0])

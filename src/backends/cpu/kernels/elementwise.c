@@ -1,9 +1,9 @@
 /* The kernels that make each tile from the same tile of their inputs. */
 #include "shared.h"
 
-static void cover_result(const iso_call *call, const iso_cpu *cpu, tile_kernel *run)
+static void cover_result(const iso_call *call, const iso_cpu *cpu, area_kernel how)
 {
-    iso_for_areas(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols, 1, run);
+    iso_for_areas(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols, how);
 }
 
 static void emit_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -15,7 +15,7 @@ static void emit_area(const iso_call *call, const iso_cpu *cpu, area at, iso_til
 
 void iso_emit(const iso_call *call, const iso_cpu *cpu)
 {
-    cover_result(call, cpu, emit_area);
+    cover_result(call, cpu, (area_kernel){emit_area});
 }
 
 static void gather_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -35,7 +35,7 @@ static void gather_area(const iso_call *call, const iso_cpu *cpu, area at, iso_t
 
 void iso_gather(const iso_call *call, const iso_cpu *cpu)
 {
-    cover_result(call, cpu, gather_area);
+    cover_result(call, cpu, (area_kernel){gather_area, .looks_up = true});
 }
 
 static void map_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -58,7 +58,7 @@ static void map_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile
 
 void iso_map(const iso_call *call, const iso_cpu *cpu)
 {
-    cover_result(call, cpu, map_area);
+    cover_result(call, cpu, (area_kernel){map_area});
 }
 
 static void sum_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
@@ -73,7 +73,8 @@ static void sum_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile
 
 void iso_column_sums(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, sum_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols,
+                  (area_kernel){sum_area, .needs_columns = true});
 }
 
 static area moved(area at, int cols)
@@ -102,7 +103,7 @@ static void swiglu_area(const iso_call *call, const iso_cpu *cpu, area at, iso_t
 
 void iso_swiglu(const iso_call *call, const iso_cpu *cpu)
 {
-    cover_result(call, cpu, swiglu_area);
+    cover_result(call, cpu, (area_kernel){swiglu_area});
 }
 
 void iso_finish_swiglu_grad(const iso_call *call, const iso_view *gate_up, area at, iso_tile_values *tiles)
@@ -135,5 +136,6 @@ static void swiglu_grad_area(const iso_call *call, const iso_cpu *cpu, area at, 
 
 void iso_swiglu_grad(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_areas(call, cpu, iso_live(&call->in[1]), call->in[1].cols, 2, swiglu_grad_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[1]), call->in[1].cols,
+                  (area_kernel){swiglu_grad_area, .reads_two = true});
 }

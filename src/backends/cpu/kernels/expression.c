@@ -216,7 +216,7 @@ void iso_evaluate_areas(const iso_call *call, const iso_cpu *cpu)
         iso_pool_run(cpu->pool, ISO_CEIL_DIV(rows * cols, TASK_VALUES), rows * cols / 2, evaluate_stretch,
                      call);
     else
-        iso_for_areas(call, cpu, rows, cols, 2, expression_area);
+        iso_for_areas(call, cpu, rows, cols, (area_kernel){expression_area, .reads_two = true});
 }
 
 static void reduce_rows(const iso_call *call, int first, int end, const iso_worker *worker)

@@ -46,7 +46,7 @@ static void rope_area(const iso_call *call, const iso_cpu *cpu, area at, iso_til
 
 void iso_rope(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, rope_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, (area_kernel){rope_area});
 }
 
 void iso_pack_head_rows(const float *x, int count, int channels, bool values, iso_word *words, int step,

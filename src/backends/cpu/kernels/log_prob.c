@@ -98,5 +98,5 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
 
 void iso_log_prob_grad(const iso_call *call, const iso_cpu *cpu)
 {
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, gradient_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, (area_kernel){gradient_area});
 }

@@ -87,8 +87,9 @@ static void product_area(const iso_call *call, const iso_cpu *cpu, area at, iso_
 void iso_product(const iso_call *call, const iso_cpu *cpu)
 {
     const int cols = call->kind == ISO_OP_DX_SWIGLU_GRAD ? call->in[1].cols : iso_result(call)->cols;
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), cols, call->in[0].cols,
-                  call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area);
+    iso_for_areas(
+        call, cpu, iso_live(&call->in[0]), cols,
+        (area_kernel){call->kind == ISO_OP_PRODUCT_SWIGLU ? swiglu_area : product_area, call->in[0].cols});
 }
 
 /* tiles[0] holds the chains of the present group, and tiles[1] the total. */
@@ -124,7 +125,8 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
 void iso_product_dw(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
-        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, iso_live(&call->in[0]), gradient_area);
+        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols,
+                      (area_kernel){gradient_area, iso_live(&call->in[0])});
 }
 
 static int tiles_in(const iso_matmul_shape *s)

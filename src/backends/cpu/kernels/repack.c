@@ -148,7 +148,8 @@ void iso_repack(const iso_call *call, const iso_cpu *cpu)
 {
     const iso_view *x = &call->in[0];
     if (x->type == ISO_ROW_PACK)
-        iso_for_areas(call, cpu, iso_live(x), x->cols, 1, repack_area);
+        iso_for_areas(call, cpu, iso_live(x), x->cols,
+                      (area_kernel){repack_area, .needs_rows = true, .needs_columns = true});
     else if (x->x8)
         iso_pool_run(cpu->pool, ISO_CEIL_DIV(x->cols, ISO_TURN), (size_t)x->rows * x->cols,
                      iso_repack_x8_turn, call);

@@ -63,7 +63,7 @@ static void normalize_area(const iso_call *call, const iso_cpu *cpu, area at, is
 void iso_rms_norm(const iso_call *call, const iso_cpu *cpu)
 {
     iso_for_rows(call, cpu, &call->in[0], find_inverses);
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 1, normalize_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, (area_kernel){normalize_area});
 }
 
 /* The scratch is each span's mean, and then two spans for each thread. */
@@ -145,5 +145,6 @@ static void gradient_area(const iso_call *call, const iso_cpu *cpu, area at, iso
 void iso_rms_norm_grad(const iso_call *call, const iso_cpu *cpu)
 {
     iso_for_rows(call, cpu, &call->in[0], find_means);
-    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols, 2, gradient_area);
+    iso_for_areas(call, cpu, iso_live(&call->in[0]), call->in[0].cols,
+                  (area_kernel){gradient_area, .reads_two = true, .needs_columns = true});
 }

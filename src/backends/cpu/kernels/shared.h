@@ -33,10 +33,17 @@ typedef struct {
 /* Fills `tiles[0]`, or more, and passes the results on. */
 typedef void tile_kernel(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles);
 
-/* Covers rows x cols with areas. They are whole tiles where the call's packs need that, and otherwise may be
- * smaller so that every thread has some. `cost` is the values touched for each one made. */
-void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
-                   tile_kernel *run);
+typedef struct {
+    tile_kernel *run;
+    size_t depth;                   /* a product's terms in each sum; otherwise 0 */
+    bool reads_two;                 /* whole matrices, which counts as twice the work */
+    bool looks_up;                  /* its first inputs do not lie over the areas, as a product's do not */
+    bool needs_rows, needs_columns; /* of a whole tile, even if no pack does */
+} area_kernel;
+
+/* Covers rows x cols with areas. They are whole tiles where the kernel or the call's packs need that, and
+ * otherwise may be smaller so that every thread has some. */
+void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, area_kernel how);
 
 /* What this thread's next area reads and writes. As with errno, a function lets the compiler find it once
  * for a whole loop, which in a shared library it does not do for a thread's variable. */

@@ -142,16 +142,13 @@ static bool is_uneven(const tiling *t, int threads)
            t->own_cols % (t->width * threads);
 }
 
-void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, size_t cost,
-                   tile_kernel *run)
+void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols, area_kernel how)
 {
-    tiling t = {call, cpu, run, rows, cols, ISO_BLOCK, ISO_BLOCK, own_cols(cpu->share, cols)};
-    t.first_tiled_input = cost > 2 || call->kind == ISO_OP_GATHER ? 2 : 0;
-    const bool whole_rows = call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
-                            call->out[1].type == ISO_ROW_PACK || call->kind == ISO_OP_REPACK;
-    const bool whole_columns = call->out[ISO_COLUMNS].type || call->kind == ISO_OP_REPACK ||
-                               call->kind == ISO_OP_COLUMN_SUMS || call->kind == ISO_OP_RMS_NORM_GRAD ||
-                               call->kind == ISO_OP_HEAD_NORM_GRAD;
+    tiling t = {call, cpu, how.run, rows, cols, ISO_BLOCK, ISO_BLOCK, own_cols(cpu->share, cols)};
+    t.first_tiled_input = how.depth || how.looks_up ? 2 : 0;
+    const bool whole_columns = how.needs_columns || call->out[ISO_COLUMNS].type;
+    const bool whole_rows = how.needs_rows || call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type ||
+                            call->out[1].type == ISO_ROW_PACK;
     const int threads = iso_pool_threads(cpu->pool), wanted = 6 * (threads - 1);
     /* Threads share a weight by rows wherever else it is read or written, and each keeps its own in cache. */
     while (call->kind == ISO_OP_PRODUCT_DW && ISO_CEIL_DIV(rows, t.height) < threads &&
@@ -163,7 +160,10 @@ void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols,
         t.height /= 2;
     /* With rows enough to reuse what it reads, a product takes far less time for each value touched. */
     const bool streams = rows < ISO_LANES && call->kind != ISO_OP_PRODUCT_DW;
-    const size_t work = cost * rows * t.own_cols / (streams ? 1 : cost > 2 ? 32 : 3);
+    const size_t work = ISO_MAX(how.depth, 1u + how.reads_two) * rows * t.own_cols /
+                        (streams     ? 1
+                         : how.depth ? 32
+                                     : 3);
     t.crosses = threads > 1 && rows >= ISO_LANES && rows <= ISO_BLOCK;
     if (work < ISO_WORTH_SHARING)
         t.height = t.width = ISO_BLOCK;

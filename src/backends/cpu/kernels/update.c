@@ -38,7 +38,7 @@ static void gather_grad_area(const iso_call *call, const iso_cpu *cpu, area at, 
 void iso_gather_grad(const iso_call *call, const iso_cpu *cpu)
 {
     if (iso_live(&call->in[0]))
-        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, 1, gather_grad_area);
+        iso_for_areas(call, cpu, call->out[0].rows, call->out[0].cols, (area_kernel){gather_grad_area});
 }
 
 static size_t value_count(const iso_call *call)
