@@ -121,8 +121,8 @@ V_INLINE void join_panel(method how, bool columns, const block *k, int rows, fet
 {
     enum { A_WORDS = MICRO_ROWS * MICRO_VECS * ISO_LANES / 2 };
     const method rest = how == BYTES ? BYTES : PLAIN; /* for the last few rows */
-    for (int col = 0; col < ISO_PANEL; col += MICRO_VECS * ISO_LANES)
-        for (int row = 0; row < rows; row += MICRO_ROWS) {
+    for (int row = 0; row < rows; row += MICRO_ROWS)
+        ROLLED (int col = 0; col < ISO_PANEL; col += MICRO_VECS * ISO_LANES) {
             if (ahead.a) {
                 fetch_lines(ahead.a, how == BYTES ? A_WORDS / 2 : A_WORDS, false);
                 ahead.a += how == BYTES ? A_WORDS / 2 : A_WORDS;
