@@ -117,8 +117,9 @@ def time_torch(s: Shape, dtype: Any, layered: bool, backward: bool, options: arg
         return median_seconds(as_cuda_graph(work), options.seconds)
 
 
-def time_isobit(timer: Any, s: Shape, layered: bool, backward: bool, options: argparse.Namespace) -> Any:
-    request = {"shape": astuple(s), "causal": not options.unmasked, "layered": layered, "backward": backward}
+def time_isobit(timer: Any, s: Shape, backward: bool, packs_apart: bool, options: argparse.Namespace) -> Any:
+    request = {"shape": astuple(s), "causal": not options.unmasked, "layered": options.layered}
+    request |= {"backward": backward, "packs_apart": packs_apart}
     request |= {"threads": options.threads, "seconds": options.seconds}
     print(json.dumps(request), file=timer.stdin, flush=True)
     answer = json.loads(timer.stdout.readline())
@@ -128,13 +129,16 @@ def time_isobit(timer: Any, s: Shape, layered: bool, backward: bool, options: ar
 
 
 def measure(timer: Any, s: Shape, backward: bool, options: argparse.Namespace) -> list[str]:
-    ours = time_isobit(timer, s, options.layered, backward, options)
+    ours = time_isobit(timer, s, backward, False, options)
     peers = {
         name: time_torch(s, getattr(torch, name), options.layered, backward, options)
         for name in options.dtypes
     }
     best = min(peers, key=peers.__getitem__)
-    kernels = sum(seconds for name, seconds in ours["ops"] if name.startswith("attention"))
+    ops = ours["ops"]
+    if any(name.startswith("pack_attention") for name, _ in ops):
+        ops = time_isobit(timer, s, backward, True, options)["ops"]
+    kernels = sum(seconds for name, seconds in ops if name.startswith("attention"))
     cells = [f"{seconds * 1000:.4g}" for seconds in (ours["single"], ours["separate"], peers[best])]
     return [
         *cells,

@@ -2,8 +2,8 @@
  * which the public interface cannot leave out. For bench/attention.py. The argument is "cpu" or "cuda".
  * Each line of input is a request, which gets a line of JSON with median seconds:
  *
- *   {"shape": [batch, tokens, heads, KV heads, head size], "causal", "layered", "backward", "threads",
- * "seconds"}
+ *   {"shape": [batch, tokens, heads, KV heads, head size], "causal", "layered", "backward", "packs_apart",
+ *    "threads", "seconds"}
  *   {"runtime", "single", "separate", "ops": [[name, seconds], ...]}, or {"error"}
  */
 #include <jansson.h>
@@ -19,7 +19,8 @@ enum { MOST_TURNS = 101, MOST_CALLS = 64 };
 typedef struct {
     int batch, tokens, heads, kv_heads, size;
     int causal, layered, backward, threads;
-    double seconds; /* for each dispatch */
+    int packs_apart; /* in an op of their own, so that attention starts from packed heads */
+    double seconds;  /* for each dispatch */
 } request;
 
 typedef struct {
@@ -116,16 +117,26 @@ static iso_status time_layer(iso_net *net, const request *r, json_t **answer)
     return ISO_OK;
 }
 
+static bool (*device_fuses)(const iso_backend *backend, const iso_call *call);
+
+static bool fuses_but_packs_apart(const iso_backend *backend, const iso_call *call)
+{
+    return call->kind != ISO_OP_PACK_ATTENTION && device_fuses(backend, call);
+}
+
 /* The first request opens the runtime. */
 static iso_status serve(iso_device device, json_t *line, iso_runtime **runtime, json_t **answer)
 {
     request r;
-    if (json_unpack(line, "{s[iiiii!] sb sb sb si sF!}", "shape", &r.batch, &r.tokens, &r.heads, &r.kv_heads,
-                    &r.size, "causal", &r.causal, "layered", &r.layered, "backward", &r.backward, "threads",
-                    &r.threads, "seconds", &r.seconds))
+    if (json_unpack(line, "{s[iiiii!] sb sb sb sb si sF!}", "shape", &r.batch, &r.tokens, &r.heads,
+                    &r.kv_heads, &r.size, "causal", &r.causal, "layered", &r.layered, "backward", &r.backward,
+                    "packs_apart", &r.packs_apart, "threads", &r.threads, "seconds", &r.seconds))
         return iso_fail(ISO_INVALID, "not a request; tools/attention_timer.c describes them");
-    if (!*runtime)
+    if (!*runtime) {
         ISO_TRY(iso_runtime_open(&(iso_runtime_options){device, .threads = r.threads}, runtime));
+        device_fuses = (*runtime)->backend->fuses;
+    }
+    (*runtime)->backend->fuses = r.packs_apart ? fuses_but_packs_apart : device_fuses;
     iso_net *net;
     ISO_TRY(iso_net_open(*runtime, ISO_MATH_X16, 0, &net));
     const size_t count = (size_t)r.batch * r.tokens * r.heads * r.size;

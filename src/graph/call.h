@@ -128,6 +128,7 @@ typedef enum {
     ISO_OP_DX_SWIGLU_GRAD,  /* T  dy rows, weight columns, gate|up rows -> dgate|dup */
     ISO_OP_ROPE_PACK_HEADS, /*    qkv, positions, table -> head pack */
     ISO_OP_PRODUCT_HEADS,   /*    x rows, weight rows, [bias], positions, table -> head pack */
+    ISO_OP_PACK_ATTENTION,  /*    PACK_HEADS's inputs, with runs as in[1] -> o, log2 sums, [head pack] */
     ISO_OP_COUNT
 } iso_op_kind;
 

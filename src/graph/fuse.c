@@ -195,6 +195,27 @@ static iso_step *fuse_projection(const fuser *f, iso_step *heads)
     return merge(f, merged, product, heads, heads);
 }
 
+/* Heads that are packed without a turn may join the attention right after them, unless it has a cache. */
+static iso_step *fuse_attention(const fuser *f, iso_step *attention)
+{
+    if (attention->kind != ISO_OP_ATTENTION || attention->node.in[3])
+        return attention;
+    iso_tensor *pack = attention->node.in[0];
+    iso_step *packing = usage_of(f, pack)->writer;
+    if (packing != attention - 1 || packing->kind != ISO_OP_PACK_HEADS ||
+        packing->repeated != attention->repeated)
+        return attention;
+    iso_step merged = *packing;
+    merged.kind = ISO_OP_PACK_ATTENTION;
+    merged.node.op = attention->node.op;
+    merged.node.attrs = attention->node.attrs;
+    merged.node.in[1] = attention->node.in[1];
+    merged.node.out[0] = attention->node.out[0];
+    merged.node.out[1] = attention->node.out[1];
+    merged.node.out[2] = has_one_reader(f, pack) && !pack->held ? NULL : pack;
+    return merge(f, merged, packing, attention, attention);
+}
+
 iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *steps)
 {
     fuser f = {backend, calloc(g->tensors.count + 1, sizeof(usage))};
@@ -207,9 +228,10 @@ iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *s
         if (!step->part_count)
             continue;
         const iso_node *node = step->parts[0];
-        iso_step *home = step->kind != ISO_OP_EMIT ? fuse_projection(&f, fuse_pair(&f, step))
-                         : node->in[ISO_ADDEND]    ? fuse_add(&f, step)
-                                                   : fuse_packs(&f, step);
+        iso_step *home = step->kind != ISO_OP_EMIT
+                             ? fuse_attention(&f, fuse_projection(&f, fuse_pair(&f, step)))
+                         : node->in[ISO_ADDEND] ? fuse_add(&f, step)
+                                                : fuse_packs(&f, step);
         for (int i = 0; i < ISO_OUTPUTS; i++)
             if (node->out[i]) {
                 usage_of(&f, node->out[i])->writer = home;
@@ -285,6 +307,7 @@ static const char *const names[ISO_OP_COUNT] = {
     [ISO_OP_DX_SWIGLU_GRAD] = "dx_swiglu_grad",
     [ISO_OP_ROPE_PACK_HEADS] = "rope_pack_heads",
     [ISO_OP_PRODUCT_HEADS] = "product_heads",
+    [ISO_OP_PACK_ATTENTION] = "pack_attention",
 };
 
 void iso_describe_step(const iso_step *step, char *text, size_t size)

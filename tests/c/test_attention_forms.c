@@ -18,6 +18,7 @@ typedef struct {
 static const form_case cases[] = {
     {"causal/heads_64", 2, 200, 200, 4, 2, 64, true},
     {"causal/heads_128", 1, 321, 321, 2, 2, 128, true},
+    {"causal/heads_80", 2, 70, 70, 4, 2, 80, true},
     {"causal/heads_160", 1, 70, 70, 3, 1, 160, true},
     {"causal/one_token", 3, 1, 1, 2, 1, 2, true},
     {"causal/one_source", 2, 67, 67, 3, 3, 10, true, ONE_SOURCE},

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "backends/cuda/attention/mix.cuh"
-#include "backends/cuda/attention/tasks.cuh"
+#include "backends/cuda/attention/operands.cuh"
+#include "backends/cuda/attention/softmax.cuh"
 #include "backends/cuda/cache_layout.cuh"
 
 #define ISO_KERNEL_OF(Shape) __global__ __launch_bounds__(Shape::THREADS, Shape::BLOCKS) void
@@ -53,6 +54,8 @@ template <typename Cores> struct forward_operands {
     typename Cores::matrix pack, keys;
     key_layout layout;
     task_list list;
+    iso_view queries; /* in f32, if the head pack does not have them yet */
+    bool keeps_queries;
 };
 
 template <typename Cores, typename Shape> struct forward_memory {
@@ -62,7 +65,7 @@ template <typename Cores, typename Shape> struct forward_memory {
     };
     panel queries[Shape::GROUPS][Shape::PANELS];
     typename Cores::ring<stage, Shape>::memory ring;
-    unsigned next_task[2];
+    typename task_queue<false, Shape>::memory tasks;
 };
 
 template <typename Cores, typename Shape>
@@ -77,19 +80,34 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
     const int group = warp_uniform(threadIdx.x / GROUP);
     auto &queries = shared.queries[group];
 
-    for_tasks<false, Shape>(h, in.list, group, shared.next_task, [&](const assignment &a) {
-        const int head = a.kv_head * in.list.members + a.member;
+    task_queue<false, Shape> tasks(h, in.list, shared.tasks);
+    for (assignment a; tasks.next(a, group);) {
         const auto load = [&](auto &loader, typename memory::stage &to, int index) {
             const int step = a.all.begin + index;
             in.layout.load(loader, to, in.keys, a.kv_head, h.kv_heads + a.kv_head,
                            step_row(a.run, step, in.layout.pages), step_count(a.run, step));
         };
-        ring.open(a.all.end - a.all.begin, load,
-                  [&](auto &loader) { loader.panels(queries, in.pack, head, a.run.row, a.run.count); });
+        ring.open(a.all.count(), load, [&](auto &loader) {
+            if (!in.queries.type)
+                loader.panels(queries, in.pack, a.head, a.run.row, a.run.count);
+        });
+        float scales[2];
+        if (in.queries.type) {
+            pack_queries<Cores::ROW_RUN>(queries, scales, in.queries, h.head_size, a.run, a.head);
+            Cores::publish();
+            sync_group(group);
+            if (in.keeps_queries)
+                keep_queries(call.in[0], queries, scales, a.run, a.head);
+        } else {
+            scales[0] = scale_in_pack(call.in[0], a.head, a.run, 0);
+            scales[1] = scale_in_pack(call.in[0], a.head, a.run, 1);
+        }
         const float unit = call.attrs.scalar * ISO_LOG2_E;
-        online_softmax softmax{{scale_in_pack(call.in[0], head, a.run, 0) * unit,
-                                scale_in_pack(call.in[0], head, a.run, 1) * unit}};
-        const steps whole = keys_seen_whole(h, a.run);
+        online_softmax softmax{{scales[0] * unit, scales[1] * unit}};
+        /* Exponents clear the floor if tops take up to a quarter of the range, and scores the rest. */
+        constexpr float CLEAR_TOP = CLEAR_RANGE / 4;
+        const float clear_scale = __fdividef((CLEAR_RANGE - CLEAR_TOP) / MOST_DOT,
+                                             warp_peak(softmax.query_scale[0], softmax.query_scale[1]));
         fragment o[Shape::PANELS] = {};
         ring.wait_for_own();
 
@@ -100,19 +118,30 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
             fragment u;
             Cores::dots(u, queries, stage.keys);
             const held_floats key_scales = stage.scales.keys;
+            const bool masked = !a.whole.holds(step),
+                       small_keys = stage.scales.keys.lane_is_below(clear_scale);
             Cores::finish(u);
 
             scale_columns(u, key_scales);
-            if (!whole.holds(step))
-                mask::of_queries(h, a.run, step).fill(u, -INFINITY);
+            mask seen;
+            if (masked)
+                seen = mask::of_queries(h, a.run, step), seen.hide(-INFINITY, u);
             softmax.find_tops_by_bits(u);
+            softmax.make_exponents(u);
+            const bool clear = whole_warp(!masked & small_keys & softmax.tops_within(CLEAR_TOP));
             rounded_weights weights;
-            if (whole.holds(step) &&
-                __all_sync(ALL_LANES, is_tame(softmax.run[0].top) && is_tame(softmax.run[1].top))) {
+            /* A masked term of zero gives a weight of zero unless its value's scale is NaN. */
+            if (clear ||
+                whole_warp(softmax.tops_within(TAME_TOP) & stage.scales.values.lane_is_below(INFINITY))) {
+                if (!clear) {
+                    raise_to_floor(u);
+                    if (masked)
+                        seen.hide(NO_TERM, u);
+                }
                 softmax.weigh(u, stage.scales.values, no_mask{}, tame_term{});
                 weights.round_positive<Cores>(u);
             } else {
-                softmax.weigh(u, stage.scales.values, mask::of_queries(h, a.run, step), any_term{true});
+                softmax.weigh(u, stage.scales.values, seen, any_term{true});
                 weights.round(u);
             }
 
@@ -130,8 +159,9 @@ attend(const __grid_constant__ iso_call call, const __grid_constant__ forward_op
                 weights.join(o[n], part, now[0], now[1]);
             }
         }
-        softmax.finish(call, a.run, head, o);
-    });
+        tasks.claim();
+        softmax.finish(call, a.run, a.head, o);
+    }
 }
 
 } // namespace iso::attention

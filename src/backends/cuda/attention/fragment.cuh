@@ -47,6 +47,13 @@ struct alignas(16) column_floats {
     {
         return (column & 0x30) | (~column & 1) | (column & 6) << 1 | (column & 8) >> 2;
     }
+
+    /* Whether a lane's two are. A warp covers them all. */
+    ISO_DEVICE bool lane_is_below(float limit) const
+    {
+        const float2 two = ((const float2 *)slots)[threadIdx.x % 32];
+        return two.x < limit & two.y < limit;
+    }
 };
 
 /* Those of a thread's own columns. */
@@ -79,6 +86,26 @@ template <typename T, typename Combine> ISO_DEVICE T across_quad(T x, Combine co
 {
     x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1));
     return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+ISO_DEVICE bool whole_warp(bool condition)
+{
+    return __all_sync(ALL_LANES, condition);
+}
+
+/* The largest magnitude in a warp's rows, given one for each of the thread's. */
+ISO_DEVICE float warp_peak(float upper, float lower)
+{
+    float peak = iso_max_abs(upper, fabsf(lower));
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2)
+        peak = iso_max_abs(__shfl_xor_sync(ALL_LANES, peak, distance), peak);
+    return peak;
+}
+
+ISO_DEVICE void sync_group(int group)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP) : "memory");
 }
 
 /* One row's sum in the order of iso_block_dot, of whose 16 chains a thread holds four. */

@@ -2,11 +2,12 @@
  *   PATH, RANK    when the module uses it
  *   matrix        what loads read: `describe` makes one from integer_heads
  *   SIZE_STEP     what divides the head sizes that it can load
+ *   ROW_RUN       how many channels a thread reads at once; it divides SIZE_STEP
  *   ring          streams each step's operands through shared memory: `open` starts a task's loads, those
  *                 of each group's own panels included, and every thread acquires and releases every step
  *   SUBNORMALS    whether it multiplies subnormal fp16 exactly
  *   dots, mix     start products of pairs of sets of panels, or of rounded weights and a panel
- *   finish        waits for all products that were started
+ *   finish        waits for the products that were started, but for those of the last LEFT calls
  *   publish       makes this thread's writes to shared memory visible to products after the next barrier */
 #pragma once
 
@@ -66,7 +67,7 @@ template <typename Shape> int blocks_for(const device &gpu, const iso_call &call
 template <typename Cores, int SIZE> bool suits(const device &gpu, const iso_call &call, size_t shared_bytes)
 {
     const int size = call.attrs.heads.head_size;
-    return gpu.products >= Cores::PATH && call.in[0].type == ISO_HEAD_PACK && size % Cores::SIZE_STEP == 0 &&
+    return gpu.products >= Cores::PATH && size % Cores::SIZE_STEP == 0 &&
            ISO_ROUND_UP(size, ISO_RUN) == SIZE && shared_bytes <= gpu.shared_bytes && !has_tail(call);
 }
 
@@ -76,30 +77,60 @@ template <typename Cores, typename Shape> struct forward_kernel {
 
     static bool accepts(const device &gpu, const iso_call &call)
     {
-        return call.kind == ISO_OP_ATTENTION && suits<Cores, Shape::SIZE>(gpu, call, SHARED);
+        const bool takes = call.kind == ISO_OP_PACK_ATTENTION
+                               ? call.attrs.heads.head_size % 8 == 0
+                               : call.kind == ISO_OP_ATTENTION && call.in[0].type == ISO_HEAD_PACK;
+        return takes && suits<Cores, Shape::SIZE>(gpu, call, SHARED);
+    }
+
+    /* The head pack is in scratch if it is neither an operand nor a result. */
+    static iso_view take_pack(carver &parts, const iso_call &call)
+    {
+        if (call.kind == ISO_OP_ATTENTION || call.out[2].type)
+            return call.kind == ISO_OP_ATTENTION ? call.in[0] : call.out[2];
+        const iso_heads &h = call.attrs.heads;
+        iso_view pack = {nullptr,
+                         call.out[0].axis,
+                         ISO_HEAD_PACK,
+                         call.out[0].rows,
+                         (h.heads + 2 * h.kv_heads) * h.head_size,
+                         h.head_size};
+        pack.data = parts.take<char>(pack_bytes(pack));
+        return pack;
     }
 
     static void launch(launcher &on, const iso_call &call)
     {
-        const task_list list = carver{(char *)call.scratch}.take_list<Shape>(on.gpu, call, false);
-        const iso_view &pack = call.in[0], &cache = call.in[3];
+        carver parts{(char *)call.scratch};
+        const iso_heads &h = call.attrs.heads;
+        const task_list list = parts.take_list<Shape>(on.gpu, call, false);
+        const iso_view pack = take_pack(parts, call);
         const auto packed = Cores::describe(on, integer_heads::of_pack(pack));
-        forward_operands<Cores> in = {packed, packed, key_layout::of_pack(pack, call.attrs.heads), list};
-        if (cache.type) {
-            in.keys =
-                Cores::describe(on, integer_heads::apart(cache_row(cache, 0, 0), cache.rows,
-                                                         cache.cols / cache.head_size, cache.head_size));
+        forward_operands<Cores> in = {packed, packed, key_layout::of_pack(pack, h), list};
+        if (const iso_view &cache = call.in[3]; cache.type == ISO_PACKED_CACHE) {
+            in.keys = Cores::describe(
+                on, integer_heads::apart(cache_row(cache, 0, 0), cache.rows, 2 * h.kv_heads, h.head_size));
             in.layout = key_layout::of_cache(cache, call.in[2]);
         }
-        on.launch(list_tasks<Cores>, 1, PREPARE_THREADS, 0, call.in[1], call.attrs.heads, list);
-        on.launch(attend<Cores, Shape>, blocks_for<Shape>(on.gpu, call, list), Shape::THREADS, SHARED, call,
-                  in);
+        if (call.kind == ISO_OP_PACK_ATTENTION) {
+            in.queries = call.in[0], in.keeps_queries = call.out[2].type;
+            const int warps = ISO_CEIL_DIV(pack.rows, 8) * 2 * h.kv_heads;
+            on.launch(pack_keys<Cores, Shape::PANELS>, 1 + ISO_CEIL_DIV(warps, PREPARE_THREADS / 32),
+                      PREPARE_THREADS, 0, call, pack, list);
+        } else {
+            on.launch(list_tasks<Cores>, 1, PREPARE_THREADS, 0, call.in[1], h, list);
+        }
+        iso_call from_pack = call;
+        from_pack.in[0] = pack;
+        on.launch(attend<Cores, Shape>, blocks_for<Shape>(on.gpu, call, list), Shape::THREADS, SHARED,
+                  from_pack, in);
     }
 
     static size_t scratch_bytes(const device &gpu, const iso_call &call)
     {
         carver parts{};
         parts.take_list<Shape>(gpu, call, false);
+        take_pack(parts, call);
         return parts.used;
     }
 };
@@ -112,7 +143,7 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
 
     static bool accepts(const device &gpu, const iso_call &call)
     {
-        return call.kind == ISO_OP_ATTENTION_GRAD &&
+        return call.kind == ISO_OP_ATTENTION_GRAD && call.in[0].type == ISO_HEAD_PACK &&
                suits<Cores, SIZE>(gpu, call, ISO_MAX(QUERY_SHARED, KEY_SHARED));
     }
 
@@ -122,7 +153,6 @@ template <typename Cores, typename QueryShape, typename KeyShape> struct backwar
         const size_t rows = call.in[0].rows, packed_heads = h.heads + h.kv_heads;
         return {parts.take_list<QueryShape>(gpu, call, false),
                 parts.take_list<KeyShape>(gpu, call, true),
-                parts.take<int>(1),
                 integer_heads::of_pack(call.in[0]),
                 parts.take<__half>((packed_heads + h.heads) * rows * SIZE),
                 parts.take<column_floats>(call.in[1].rows * packed_heads * QueryShape::PANELS),

@@ -91,7 +91,7 @@ struct warp_cores {
     static constexpr path PATH = path::mma;
     static constexpr int RANK = TENSOR_CORES;
     static constexpr bool SUBNORMALS = false;
-    static constexpr int SIZE_STEP = 2;
+    static constexpr int SIZE_STEP = 2, ROW_RUN = 2;
 
     using matrix = integer_heads;
     template <typename Stage, typename Shape> using ring = single_stage<Stage, Shape>;
@@ -135,7 +135,7 @@ struct warp_cores {
             }
     }
 
-    template <typename... Fragments> static ISO_DEVICE void finish(Fragments &...)
+    template <int LEFT = 0, typename... Fragments> static ISO_DEVICE void finish(Fragments &...)
     {
     }
 

@@ -41,6 +41,11 @@ struct alignas(1024) panel {
     {
         return token * 8 + (chunk ^ token % 8);
     }
+
+    template <typename Run> ISO_DEVICE Run &at(int token, int channel)
+    {
+        return *(Run *)((__half *)&chunks[place(token, channel / 8)] + channel % 8);
+    }
 };
 
 /* A fragment of whole numbers in fp16: pair n is values 2n and 2n + 1. */
@@ -71,6 +76,20 @@ template <int THREADS, int COUNT, typename Visit> ISO_DEVICE void share_out(Visi
 ISO_DEVICE int warp_uniform(int x)
 {
     return __shfl_sync(ALL_LANES, x, 0);
+}
+
+/* The same for a structure of words in shared memory. */
+template <typename Words> ISO_DEVICE Words read_uniform(const Words &shared)
+{
+    constexpr int COUNT = sizeof(Words) / sizeof(int);
+    const int own = ((const int *)&shared)[min(threadIdx.x % 32, COUNT - 1)];
+    int words[COUNT];
+#pragma unroll
+    for (int n = 0; n < COUNT; n++)
+        words[n] = __shfl_sync(ALL_LANES, own, n);
+    Words copy;
+    memcpy(&copy, words, sizeof copy);
+    return copy;
 }
 
 } // namespace iso::attention

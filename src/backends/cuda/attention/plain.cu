@@ -1,6 +1,6 @@
 /* Attention and its gradient by plain fma: for f32 arithmetic, for heads above 128, and for devices whose
  * tensor cores are not exact. A block takes one run of one head, 64 channels at a time. */
-#include "backends/cuda/attention/scores.cuh"
+#include "backends/cuda/attention/slopes.cuh"
 #include "backends/cuda/cache_layout.cuh"
 #include "backends/cuda/kernel.cuh"
 
@@ -26,7 +26,7 @@ struct tokens {
         if (iso_is_packed(from.type))
             return __half2float(pack_row(from, row + token)[col + channel]);
         const float x = iso_row(&from, row + token)[col + channel];
-        return packing ? packed(x, packing[token].d_out_scale) : x;
+        return packing ? packed(x, packing[token].slope.d_out_scale) : x;
     }
 
     __device__ float scale(int token, int channel = 0) const
@@ -50,7 +50,7 @@ struct workspace {
     square left, right; /* [term][row] and [term][column] */
     key_scales scales;
     column_floats channel_scales;
-    query_notes notes[ISO_RUN];
+    run_notes notes;
 
     __device__ void multiply(fragment &sums, int terms) const
     {
@@ -164,8 +164,9 @@ __global__ __launch_bounds__(GROUP) void attend(const __grid_constant__ iso_call
             w.dots(u, queries, keys, size);
             const mask shown = mask::of_queries(h, run, step);
             scale_columns(u, w.scales.keys);
-            shown.fill(u, -INFINITY);
+            shown.hide(-INFINITY, u);
             softmax.find_tops(u);
+            softmax.make_exponents(u);
             softmax.weigh(u, w.scales.values, shown, any_term{exact});
             softmax.raise_tops(o);
             w.mix(o, u, values, size, exact, false, {softmax.join(0), softmax.join(1)});
@@ -212,8 +213,9 @@ __device__ query_notes take_notes(const iso_call &call, const tokens &queries, i
         return float2{exact ? tokens::packed(x, scale) : x,
                       out.stored(token, channel) * out.scale(token, channel)};
     });
-    return {queries.scale(token) * (call.attrs.scalar * ISO_LOG2_E),
-            token < queries.count ? iso_row(&call.in[3], queries.row + token)[head] : 0, scale, dot * scale};
+    const float log_sum = token < queries.count ? iso_row(&call.in[3], queries.row + token)[head] : 0;
+    return {{queries.scale(token) * (call.attrs.scalar * ISO_LOG2_E) * SHRINK, log_sum * SHRINK},
+            {scale, dot * scale}};
 }
 
 __device__ query_notes *notes_of(const iso_call &call, int head, int row)
@@ -230,11 +232,12 @@ __global__ __launch_bounds__(GROUP) void query_gradient(const __grid_constant__ 
     const bool exact = iso_is_packed(call.in[0].type);
     for_runs(call, h.heads, [&](const iso_run run, int head) {
         const tokens queries{call.in[0], run.row, run.count, head * size};
-        query_notes notes[2], *noted = notes_of(call, head, run.row);
+        query_rows rows;
+        query_notes *noted = notes_of(call, head, run.row);
         for (int side = 0; side < 2; side++) {
-            notes[side] = take_notes(call, queries, head, held_row(side));
+            rows.notes[side] = take_notes(call, queries, head, held_row(side));
             if (held_row(side) < run.count && threadIdx.x % 4 == 0)
-                noted[held_row(side)] = notes[side];
+                noted[held_row(side)] = rows.notes[side];
         }
         __syncthreads();
         const tokens d_out{call.in[4], run.row, run.count, head * size, exact ? noted : nullptr};
@@ -247,8 +250,10 @@ __global__ __launch_bounds__(GROUP) void query_gradient(const __grid_constant__ 
             w.read_scales(keys, values);
             w.dots(scores, queries, keys, size);
             w.dots(dp, d_out, values, size);
-            differentiate(scores, dp, notes, w.scales.keys, w.scales.values, mask::of_queries(h, run, step),
-                          any_term{exact});
+            rows.make_exponents(scores, w.scales.keys);
+            make_terms(scores, any_term{exact});
+            rows.differentiate(scores, dp, w.scales.values);
+            mask::of_queries(h, run, step).hide(0, dp);
             w.mix(dq, dp, keys, size, exact, exact);
         }
         store_head(call, run, head, dq, call.attrs.scalar, call.attrs.scalar);
@@ -264,8 +269,8 @@ __global__ __launch_bounds__(GROUP) void key_gradient(const __grid_constant__ is
     for_runs(call, h.kv_heads, [&](const iso_run run, int kv_head) {
         const tokens keys{call.in[0], run.row, run.count, (h.heads + kv_head) * size};
         const tokens values{call.in[0], run.row, run.count, keys.col + h.kv_heads * size};
-        const float key_scale[2] = {keys.scale(held_row(0)), keys.scale(held_row(1))};
-        const float value_scale[2] = {values.scale(held_row(0)), values.scale(held_row(1))};
+        const key_rows rows{{keys.scale(held_row(0)), keys.scale(held_row(1))},
+                            {values.scale(held_row(0)), values.scale(held_row(1))}};
         const steps seeing = queries_seeing(h, run);
         for (int member = 0; member < members; member++) {
             const int head = kv_head * members + member;
@@ -276,12 +281,16 @@ __global__ __launch_bounds__(GROUP) void key_gradient(const __grid_constant__ is
                 const query_notes *noted = notes_of(call, head, queries.row);
                 const tokens d_out{call.in[4], queries.row, queries.count, queries.col,
                                    exact ? noted : nullptr};
-                if (threadIdx.x < queries.count)
-                    w.notes[threadIdx.x] = noted[threadIdx.x];
+                if (const int token = threadIdx.x; token < queries.count) {
+                    w.notes.scores[token / 2].at[token % 2] = noted[token].score;
+                    w.notes.slopes[token / 2].at[token % 2] = noted[token].slope;
+                }
                 w.dots(scores, keys, queries, size);
                 w.dots(dp, values, d_out, size);
-                differentiate(scores, dp, w.notes, key_scale, value_scale, mask::of_keys(h, run, step),
-                              any_term{exact});
+                rows.make_exponents(scores, w.notes.scores);
+                make_terms(scores, any_term{exact});
+                rows.differentiate(scores, dp, w.notes.slopes);
+                mask::of_keys(h, run, step).hide(0, scores, dp);
                 w.mix(dv, scores, d_out, size, exact, false);
                 w.mix(dk, dp, queries, size, exact, exact);
             }

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "backends/cuda/attention/panel.cuh"
-#include "backends/cuda/attention/scores.cuh"
+#include "backends/cuda/attention/steps.cuh"
 
 namespace iso::attention
 {
+
+constexpr int PREPARE_THREADS = 512; /* in a block of the kernels that list tasks */
 
 struct alignas(16) task {
     iso_run span; /* the runs of its units, as one */
@@ -86,10 +88,11 @@ struct task_list {
 
 /* What one group does in one task. A group that is left without a unit has a run of no tokens. */
 struct assignment {
-    int kv_head, member;
+    int kv_head, head; /* the first is negative once the tasks have run out */
     int run_index;
     iso_run run;
     steps own, all; /* the unit's, and the task's */
+    steps whole;    /* those of the unit that need no mask */
 
     /* Without a cache, a document's runs are all listed. */
     ISO_DEVICE int run_at(int step) const
@@ -98,41 +101,72 @@ struct assignment {
     }
 };
 
-/* Calls `work(assignment)` for each of this block's tasks. The first rounds are dealt out back and forth, and
- * the rest go to whichever block is free. Blocks that share a processor differ in speed, so they are dealt
- * only two. `next` is shared memory. */
-template <bool BY_KEYS, typename Shape, typename Work>
-ISO_DEVICE void for_tasks(const iso_heads &h, const task_list &list, int group, unsigned (&next)[2],
-                          Work work)
-{
-    const auto steps_of = [&](const iso_run &run) {
-        return BY_KEYS ? queries_seeing(h, run) : keys_seen_by(h, run);
-    };
-    for (unsigned round = 0;; round++) {
-        const unsigned count = __ldg(&list.state->count);
-        if (threadIdx.x == 0) {
-            const unsigned dealt = Shape::BLOCKS > 1 ? 2 : max(count * h.kv_heads / (2 * gridDim.x), 1) * 2;
-            next[round % 2] = round < dealt
-                                  ? round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)
-                                  : dealt * gridDim.x + atomicAdd(&list.state->claimed, 1);
+/* Hands a block its tasks. The first rounds are dealt out back and forth, and the rest go to whichever block
+ * asks first. Blocks that share a processor differ in speed, so they are dealt only two. */
+template <bool BY_KEYS, typename Shape> struct task_queue {
+    using memory = assignment[2][Shape::GROUPS];
+
+    const iso_heads &h;
+    const task_list &list;
+    memory &shared;
+    unsigned round = 0; /* of the next task */
+    unsigned item;      /* the same task, in the block's first thread */
+
+    ISO_DEVICE task_queue(const iso_heads &h, const task_list &list, memory &shared)
+        : h(h), list(list), shared(shared)
+    {
+        claim();
+    }
+
+    /* Comes once in each task, as it stores its results, which hides the wait for the answer. */
+    ISO_DEVICE void claim()
+    {
+        item = 0;
+        if (threadIdx.x)
+            return;
+        const unsigned dealt =
+            Shape::BLOCKS > 1 ? 2 : max(__ldg(&list.state->count) * h.kv_heads / (2 * gridDim.x), 1) * 2;
+        item = round < dealt ? round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)
+                             : dealt * gridDim.x + atomicInc(&list.state->claimed, ~0u);
+    }
+
+    /* Is a barrier of the block. Returns false at the end. */
+    ISO_DEVICE bool next(assignment &a, int group)
+    {
+        const unsigned taken = warp_uniform(item);
+        if (threadIdx.x < Shape::GROUPS) {
+            const unsigned index = taken / h.kv_heads;
+            shared[round % 2][threadIdx.x] =
+                index < __ldg(&list.state->count)
+                    ? unit_of(list.tasks[index], taken - index * h.kv_heads, threadIdx.x)
+                    : assignment{-1};
         }
         __syncthreads();
-        const unsigned item = warp_uniform(next[round % 2]);
-        const unsigned index = item / h.kv_heads;
-        if (index >= count)
-            return;
-        const task t = list.tasks[index];
-        assignment a = {(int)(item - index * h.kv_heads), t.member + min(group, t.units - 1), t.first_run,
-                        t.span};
-        for (; a.member >= list.members; a.member -= list.members, a.run_index++) {
+        a = read_uniform(shared[round++ % 2][group]);
+        return a.kv_head >= 0;
+    }
+
+  private:
+    ISO_DEVICE steps steps_of(const iso_run &run) const
+    {
+        return BY_KEYS ? queries_seeing(h, run) : keys_seen_by(h, run);
+    }
+
+    ISO_DEVICE assignment unit_of(const task t, int kv_head, int group) const
+    {
+        assignment a = {kv_head, 0, t.first_run, t.span};
+        int member = t.member + min(group, t.units - 1);
+        for (; member >= list.members; member -= list.members, a.run_index++) {
             const int passed = ISO_RUN - a.run.position % ISO_RUN;
             a.run.row += passed, a.run.position += passed, a.run.count -= passed;
         }
+        a.head = kv_head * list.members + member;
         a.run.count = group < t.units ? min(a.run.count, ISO_RUN - a.run.position % ISO_RUN) : 0;
         a.own = group < t.units ? steps_of(a.run) : steps{0, 0};
         a.all = steps_of(t.span);
-        work(a);
+        a.whole = BY_KEYS ? queries_seeing_whole(h, a.run) : keys_seen_whole(h, a.run);
+        return a;
     }
-}
+};
 
 } // namespace iso::attention

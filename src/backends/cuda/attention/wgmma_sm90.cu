@@ -20,6 +20,7 @@ struct group_cores {
     static constexpr int RANK = HOPPER;
     static constexpr bool SUBNORMALS = true;
     static constexpr int SIZE_STEP = 8; /* the copy engine needs heads that start at multiples of 16 bytes */
+    static constexpr int ROW_RUN = 4;
 
     using matrix = CUtensorMap;
     template <typename Stage, typename Shape> using ring = box_ring<Stage, Shape>;
@@ -55,9 +56,9 @@ struct group_cores {
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
-    template <typename... Fragments> static ISO_DEVICE void finish(Fragments &...sums)
+    template <int LEFT = 0, typename... Fragments> static ISO_DEVICE void finish(Fragments &...sums)
     {
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
         (pin(sums), ...);
     }
 
