@@ -1,6 +1,5 @@
 """A run never costs the user a file."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -74,15 +73,14 @@ def test_a_folder_with_unrelated_files_is_fine(train, tmp_path):
 
 
 def test_of_two_runs_given_one_folder_the_second_is_refused_and_the_first_unharmed(isobit, train):
-    command = [isobit.path, *train.arguments("run", steps=40, json=True)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as first:
-        # Its lines overfill a pipe this small, so it is still there when the second comes.
-        fcntl.fcntl(first.stdout, fcntl.F_SETPIPE_SZ, 4096)
+    command = [isobit.path, *train.arguments("run", steps=30, json=True)]
+    # Its lines overfill a pipe this small, so it is still there when the second comes.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, pipesize=4096) as first:
         os.read(first.stdout.fileno(), 1)
-        refusals = [train.fails(seed=1, overwrite=True), train.fails(steps=40, resume=True)]
+        refusals = [train.fails(seed=1, overwrite=True), train.fails(steps=30, resume=True)]
         first.communicate()
     assert all("another run is writing there" in refusal for refusal in refusals)
-    assert outcome(train.root / "run") == outcome(train("alone", steps=40))
+    assert outcome(train.root / "run") == outcome(train("alone", steps=30))
 
 
 def test_a_stale_lock_keeps_no_run_out(train, tmp_path):
