@@ -60,6 +60,7 @@ C_TESTS = [
 LONG_C_TESTS = [
     ("a request's company changes no bit", "test_engine"),
     ("weights and shared prompts in training equal the CPU's", "test_weigh"),
+    ("keeping the packs of weights changes no bit", "test_kept_packs"),
     ("as a helper, the GPU changes no bit", "test_helper every*"),
 ]
 # NCCL probes for kernels with calls that fail, and isobit checks the results of its own calls.

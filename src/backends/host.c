@@ -91,9 +91,14 @@ static void close_backend(iso_backend *backend)
 const iso_backend iso_reference_backend = {
     .description = "cpu, reference, 1 thread",
     .host_memory = true,
-    .pass_rows = 2048,
-    .prompt_rows = 512, /* as fast as more, and they stay in the caches */
-    .head_rows = 512,
+    /* Long passes and long chunks of logits spare the traffic of adding up gradients. An adapter's are small
+     * and a frozen head has none, so those are as fast in much less memory. */
+    .tuning = {.pass_rows = 2048,
+               .adapter_pass_rows = 1024,
+               .prompt_rows = 512, /* as fast as more, and they stay in the caches */
+               .head_rows = 512,
+               .frozen_head_rows = ISO_BLOCK,
+               .remakes = ISO_REMAKES_NORMS},
     .view_bytes = iso_reference_bytes,
     .scratch_bytes = no_scratch,
     .fuses = never_fuses,

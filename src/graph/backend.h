@@ -12,23 +12,30 @@ typedef struct iso_program iso_program;
 typedef struct iso_link iso_link;
 typedef struct iso_peers iso_peers;
 
+/* What is cheaper for a backward pass to compute again than to keep: the layers' norms, or their weight rows.
+ */
+typedef enum { ISO_REMAKES_NORMS, ISO_REMAKES_WEIGHTS } iso_remaking;
+
+/* What suits a device. None of it changes a bit. */
+typedef struct {
+    int pass_rows, adapter_pass_rows; /* tokens in one pass, when all weights learn or an adapter does */
+    int prompt_rows;                  /* the same in inference */
+    int head_rows, frozen_head_rows;  /* rows of logits held at once; multiples of 128 */
+    iso_remaking remakes;
+    bool keeps_packs; /* of weights, from one training step to the next, where memory allows */
+} iso_tuning;
+
 /* A back end's own state follows this struct. Every function has finished its work when it returns. */
 struct iso_backend {
     char description[128];
-    bool host_memory;   /* kernels can read any host pointer */
-    bool adds_products; /* its products of packs take a twin */
-    /* Sizes that suit the device. They change no bit. */
-    int pass_rows;        /* tokens in one pass */
-    int prompt_rows;      /* the same in inference */
-    int head_rows;        /* rows of logits held at once; a multiple of 128 */
-    size_t most_logits;   /* if not 0, training halves head_rows until they hold no more */
-    bool remakes_weights; /* the backward pass packs the layers' weights again instead of keeping them */
+    bool host_memory; /* kernels can read any host pointer */
+    iso_tuning tuning;
 
     /* These three see shapes alone: `data` and `axis` are NULL. */
     size_t (*view_bytes)(const iso_view *view);
     size_t (*scratch_bytes)(const iso_backend *backend, const iso_call *call);
-    /* Asked about each fused pair, and each tail on an op other than ISO_OP_EMIT, one addition at a time.
-     * A yes also covers the same call without out[0]. */
+    /* Asked about each fused pair, each twin, and each tail on an op other than ISO_OP_EMIT, one addition at
+     * a time. A yes also covers the same call without out[0]. */
     bool (*fuses)(const iso_backend *backend, const iso_call *call);
 
     size_t (*free_bytes)(iso_backend *backend);

@@ -124,19 +124,24 @@ typedef enum {
     ISO_OP_ALTERNATIVES,    /* logits, counts, softmaxes -> iso_token_values */
 
     /* Fused pairs, which a back end may decline. Their bits are those of their parts. */
-    ISO_OP_PRODUCT_SWIGLU,  /* T  x rows, weight rows -> h, [gate|up rows] */
-    ISO_OP_DX_SWIGLU_GRAD,  /* T  dy rows, weight columns, gate|up rows -> dgate|dup */
-    ISO_OP_ROPE_PACK_HEADS, /*    qkv, positions, table -> head pack */
-    ISO_OP_PRODUCT_HEADS,   /*    x rows, weight rows, [bias], positions, table -> head pack */
-    ISO_OP_PACK_ATTENTION,  /*    PACK_HEADS's inputs, with runs as in[1] -> o, log2 sums, [head pack] */
+    ISO_OP_PRODUCT_SWIGLU,       /* T  x rows, weight rows -> h, [gate|up rows] */
+    ISO_OP_DX_SWIGLU_GRAD,       /* T  dy rows, weight columns, gate|up rows -> dgate|dup */
+    ISO_OP_ROPE_PACK_HEADS,      /*    qkv, positions, table -> head pack */
+    ISO_OP_PRODUCT_HEADS,        /*    x rows, weight rows, [bias], positions, table -> head pack */
+    ISO_OP_PACK_ATTENTION,       /*    PACK_HEADS's inputs, with runs as in[1] -> o, log2 sums, [head pack] */
+    ISO_OP_PRODUCT_HEAD_NORM,    /* x rows, weight rows, norm's weight -> qkv, inverse rms, [product] */
+    ISO_OP_PRODUCT_NORMED_HEADS, /* the same three, positions, table -> head pack, inverse rms, [product] */
+    ISO_OP_ROPE_HEAD_NORM_GRAD,  /* T  those of ISO_OP_HEAD_NORM_GRAD, positions, table -> the same two */
+    ISO_OP_PRODUCT_LOG_PROB,     /* x rows, weight rows, ids -> log-probs, iso_softmaxes, [logits] */
+    ISO_OP_GATHER_GRAD_ADD, /* dy, index of the rows by id, addend -> all groups' total plus the addend */
+    ISO_OP_ADAMW_PACK,      /* as ISO_OP_ADAMW -> the same, and the new weight rows as out[ISO_ROWS] */
     ISO_OP_COUNT
 } iso_op_kind;
 
-enum { ISO_ADDEND = 5, ISO_INPUTS, ISO_ROWS = 3, ISO_COLUMNS, ISO_OUTPUTS };
+enum { ISO_ADDEND = 6, ISO_INPUTS, ISO_ROWS = 3, ISO_COLUMNS, ISO_OUTPUTS };
 
-/* If a back end `adds_products`, a product or dX, fused with SwiGLU or not, may have a twin: a second
- * product, of these two inputs and without bias, which is added to its result before anything else happens to
- * that. */
+/* A product or dX, fused with SwiGLU or not, may have a twin, if the back end `fuses` that: a second product,
+ * of these two inputs and without bias, which is added to its result before anything else happens to that. */
 enum { ISO_TWIN_ROWS = 3, ISO_TWIN_WEIGHT };
 
 enum { ISO_SQUARES_CHUNK = ISO_BLOCK * ISO_BLOCK };

@@ -1,9 +1,9 @@
 #include "graph/fuse.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "graph/pairs.h"
 
 typedef struct {
     int readers, writers;
@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     const iso_backend *backend;
     usage *usages;
+    bool repeats;
 } fuser;
 
 static usage *usage_of(const fuser *f, const iso_tensor *t)
@@ -56,15 +57,16 @@ static void find_live_steps(const fuser *f, const iso_graph *g, iso_step *steps)
 static iso_step *source_of(const fuser *f, const iso_tensor *x, const iso_step *reader)
 {
     iso_step *source = usage_of(f, x)->writer;
-    const bool fits = source && source->node.out[0] == x && source->node.op->has_tail &&
-                      usage_of(f, x)->writers == 1 && source->repeated == reader->repeated &&
-                      source->part_count < ISO_MAX_PARTS;
+    const bool fits = source && source->node.out[0] == x && usage_of(f, x)->writers == 1 &&
+                      source->repeated == reader->repeated &&
+                      source->part_count + reader->part_count <= ISO_MAX_PARTS;
     return fits ? source : NULL;
 }
 
 static bool has_one_reader(const fuser *f, const iso_tensor *x)
 {
-    return x->storage == ISO_TEMPORARY && usage_of(f, x)->readers == 1;
+    const bool passing = x->storage == ISO_TEMPORARY || (x->storage == ISO_CARRIED && !f->repeats);
+    return passing && !x->held && usage_of(f, x)->readers == 1;
 }
 
 static bool has_packs(const iso_step *step)
@@ -120,11 +122,11 @@ static iso_step *fuse_add(const fuser *f, iso_step *add)
     if (b && (!a || b > a))
         x = addend, addend = add->node.in[0];
     iso_step *source = source_of(f, x, add);
-    if (!source || a == b || !has_one_reader(f, x) || source->node.in[ISO_ADDEND] || has_packs(source))
+    if (!source || !source->node.op->has_tail || a == b || !has_one_reader(f, x) ||
+        source->node.in[ISO_ADDEND] || has_packs(source))
         return add;
     iso_step *other = source_of(f, addend, add);
-    if (f->backend->adds_products && is_bare_product(source) && is_bare_product(other) &&
-        fuse_twins(f, add, other, source) != add)
+    if (is_bare_product(source) && is_bare_product(other) && fuse_twins(f, add, other, source) != add)
         return source;
     iso_step merged = *source;
     merged.node.in[ISO_ADDEND] = addend;
@@ -135,7 +137,7 @@ static iso_step *fuse_add(const fuser *f, iso_step *add)
 static iso_step *fuse_packs(const fuser *f, iso_step *pack)
 {
     iso_step *source = source_of(f, pack->node.in[0], pack);
-    if (!source || has_packs(source))
+    if (!source || !source->node.op->has_tail || has_packs(source))
         return pack;
     iso_step merged = *source;
     merged.node.out[ISO_ROWS] = pack->node.out[ISO_ROWS];
@@ -144,81 +146,79 @@ static iso_step *fuse_packs(const fuser *f, iso_step *pack)
     return merge(f, merged, source, pack, source);
 }
 
-static const struct {
-    iso_op_kind first, second, fused;
-    int slot; /* the second's input that the first makes */
-} pairs[] = {
-    {ISO_OP_PRODUCT, ISO_OP_SWIGLU, ISO_OP_PRODUCT_SWIGLU, 0},
-    {ISO_OP_PRODUCT_DX, ISO_OP_SWIGLU_GRAD, ISO_OP_DX_SWIGLU_GRAD, 1},
-    {ISO_OP_ROPE, ISO_OP_PACK_HEADS, ISO_OP_ROPE_PACK_HEADS, 0},
-};
-
-static iso_step *fuse_pair(const fuser *f, iso_step *second)
+/* Moves the picked operands of two steps to a third, and says whether that was all of them. */
+static bool move_operands(iso_tensor **to, const int *picks, int count, iso_tensor **of_first,
+                          iso_tensor **of_second)
 {
-    for (size_t i = 0; i < ISO_COUNT(pairs); i++) {
-        if (second->kind != pairs[i].second)
-            continue;
-        const iso_tensor *x = second->node.in[pairs[i].slot];
-        iso_step *first = source_of(f, x, second);
-        if (!first || first->kind != pairs[i].first || !has_one_reader(f, x) || first->node.in[ISO_ADDEND] ||
-            (first->kind == ISO_OP_PRODUCT ? first->node.in[2] != NULL : has_packs(first)))
-            continue;
-        iso_step merged = *first;
-        merged.kind = pairs[i].fused;
-        merged.node.op = second->node.op;
-        merged.node.out[0] = second->node.out[0];
-        merged.node.out[1] = first->node.out[ISO_ROWS];
-        merged.node.out[ISO_ROWS] = NULL;
-        if (pairs[i].slot)
-            merged.node.in[2] = second->node.in[0];
-        /* The first's pack may have readers between the two. */
-        return merge(f, merged, first, second, merged.node.out[1] ? first : second);
+    for (int i = 0; i < count; i++) {
+        iso_tensor **from = picks[i] >= ISO_OF_SECOND  ? &of_second[picks[i] - ISO_OF_SECOND]
+                            : picks[i] >= ISO_OF_FIRST ? &of_first[picks[i] - ISO_OF_FIRST]
+                                                       : NULL;
+        to[i] = from ? *from : NULL;
+        if (from)
+            *from = NULL;
+    }
+    for (int i = 0; i < count; i++)
+        if (of_first[i] || of_second[i])
+            return false;
+    return true;
+}
+
+/* Makes the step that `pair` describes, unless that would lose an operand. */
+static bool join_pair(const fuser *f, const iso_pair *pair, const iso_step *first, const iso_step *second,
+                      iso_step *merged)
+{
+    iso_node a = first->node, b = second->node;
+    b.in[pair->slot] = NULL;
+    if (has_one_reader(f, a.out[0]))
+        a.out[0] = NULL;
+    *merged = *first;
+    merged->kind = pair->fused;
+    merged->node.op = b.op;
+    merged->node.attrs = pair->second_attrs ? b.attrs : a.attrs;
+    merged->node.attrs.inverse = a.attrs.inverse || b.attrs.inverse;
+    return move_operands(merged->node.in, pair->in, ISO_INPUTS, a.in, b.in) &&
+           move_operands(merged->node.out, pair->out, ISO_OUTPUTS, a.out, b.out);
+}
+
+/* A result of the first step may have readers between the two, so a pair that keeps one takes its place. NULL
+ * if the pair's inputs are not ready there. */
+static iso_step *place_of_pair(const fuser *f, const iso_node *merged, iso_step *first, iso_step *second)
+{
+    bool keeps = false, ready = true;
+    for (int i = 0; i < ISO_OUTPUTS; i++)
+        keeps |= merged->out[i] && usage_of(f, merged->out[i])->writer == first;
+    for (int i = 0; i < ISO_INPUTS; i++) {
+        const iso_step *writer = merged->in[i] ? usage_of(f, merged->in[i])->writer : NULL;
+        ready &= !writer || writer < first;
+    }
+    return !keeps ? second : ready ? first : NULL;
+}
+
+static iso_step *fuse_pairs(const fuser *f, iso_step *second)
+{
+    for (const iso_pair *pair = iso_pairs; pair->fused; pair++) {
+        iso_step *first =
+            second->kind == pair->second ? source_of(f, second->node.in[pair->slot], second) : NULL;
+        iso_step merged, *home;
+        if (first && first->kind == pair->first && join_pair(f, pair, first, second, &merged) &&
+            (home = place_of_pair(f, &merged.node, first, second)))
+            second = merge(f, merged, first, second, home);
     }
     return second;
 }
 
-/* Heads that are rotated and packed in one step may also join the product that makes them. */
-static iso_step *fuse_projection(const fuser *f, iso_step *heads)
+static iso_step *fuse_step(const fuser *f, iso_step *step)
 {
-    if (heads->kind != ISO_OP_ROPE_PACK_HEADS)
-        return heads;
-    iso_step *product = source_of(f, heads->node.in[0], heads);
-    if (!is_bare_product(product) || product->kind != ISO_OP_PRODUCT || !has_one_reader(f, heads->node.in[0]))
-        return heads;
-    iso_step merged = *product;
-    merged.kind = ISO_OP_PRODUCT_HEADS;
-    merged.node.op = heads->node.op;
-    merged.node.attrs = heads->node.attrs;
-    merged.node.in[3] = heads->node.in[1];
-    merged.node.in[4] = heads->node.in[2];
-    merged.node.out[0] = heads->node.out[0];
-    return merge(f, merged, product, heads, heads);
-}
-
-/* Heads that are packed without a turn may join the attention right after them, unless it has a cache. */
-static iso_step *fuse_attention(const fuser *f, iso_step *attention)
-{
-    if (attention->kind != ISO_OP_ATTENTION || attention->node.in[3])
-        return attention;
-    iso_tensor *pack = attention->node.in[0];
-    iso_step *packing = usage_of(f, pack)->writer;
-    if (packing != attention - 1 || packing->kind != ISO_OP_PACK_HEADS ||
-        packing->repeated != attention->repeated)
-        return attention;
-    iso_step merged = *packing;
-    merged.kind = ISO_OP_PACK_ATTENTION;
-    merged.node.op = attention->node.op;
-    merged.node.attrs = attention->node.attrs;
-    merged.node.in[1] = attention->node.in[1];
-    merged.node.out[0] = attention->node.out[0];
-    merged.node.out[1] = attention->node.out[1];
-    merged.node.out[2] = has_one_reader(f, pack) && !pack->held ? NULL : pack;
-    return merge(f, merged, packing, attention, attention);
+    iso_step *home = fuse_pairs(f, step);
+    if (home->kind != ISO_OP_EMIT)
+        return home;
+    return step->node.in[ISO_ADDEND] ? fuse_add(f, step) : fuse_packs(f, step);
 }
 
 iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *steps)
 {
-    fuser f = {backend, calloc(g->tensors.count + 1, sizeof(usage))};
+    fuser f = {backend, calloc(g->tensors.count + 1, sizeof(usage)), g->repeated != 0};
     if (!f.usages || iso_reserve(steps, g->nodes.count + 1)) {
         free(f.usages);
         return iso_no_memory();
@@ -228,10 +228,7 @@ iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *s
         if (!step->part_count)
             continue;
         const iso_node *node = step->parts[0];
-        iso_step *home = step->kind != ISO_OP_EMIT
-                             ? fuse_attention(&f, fuse_projection(&f, fuse_pair(&f, step)))
-                         : node->in[ISO_ADDEND] ? fuse_add(&f, step)
-                                                : fuse_packs(&f, step);
+        iso_step *home = fuse_step(&f, step);
         for (int i = 0; i < ISO_OUTPUTS; i++)
             if (node->out[i]) {
                 usage_of(&f, node->out[i])->writer = home;
@@ -251,72 +248,4 @@ iso_status iso_fuse(const iso_graph *g, const iso_backend *backend, iso_steps *s
     }
     free(f.usages);
     return ISO_OK;
-}
-
-static const char *const names[ISO_OP_COUNT] = {
-    [ISO_OP_EMIT] = "emit",
-    [ISO_OP_PACK_WEIGHT] = "pack_weight",
-    [ISO_OP_REPACK] = "repack",
-    [ISO_OP_PRODUCT] = "product",
-    [ISO_OP_PRODUCT_DX] = "product_dx",
-    [ISO_OP_PRODUCT_DW] = "product_dw",
-    [ISO_OP_COLUMN_SUMS] = "column_sums",
-    [ISO_OP_JOIN_TILES] = "join_tiles",
-    [ISO_OP_GATHER] = "gather",
-    [ISO_OP_GATHER_GRAD] = "gather_grad",
-    [ISO_OP_ZERO] = "zero",
-    [ISO_OP_SCATTER] = "scatter",
-    [ISO_OP_RMS_NORM] = "rms_norm",
-    [ISO_OP_RMS_NORM_GRAD] = "rms_norm_grad",
-    [ISO_OP_HEAD_NORM] = "head_norm",
-    [ISO_OP_HEAD_NORM_GRAD] = "head_norm_grad",
-    [ISO_OP_HEAD_SUMS] = "head_sums",
-    [ISO_OP_ROPE] = "rope",
-    [ISO_OP_PACK_HEADS] = "pack_heads",
-    [ISO_OP_CACHE_STORE] = "cache_store",
-    [ISO_OP_ATTENTION] = "attention",
-    [ISO_OP_ATTENTION_GRAD] = "attention_grad",
-    [ISO_OP_SWIGLU] = "swiglu",
-    [ISO_OP_SWIGLU_GRAD] = "swiglu_grad",
-    [ISO_OP_MAP] = "map",
-    [ISO_OP_LOG_PROB] = "log_prob",
-    [ISO_OP_LOG_PROB_GRAD] = "log_prob_grad",
-    [ISO_OP_SAMPLE] = "sample",
-    [ISO_OP_PENALIZE] = "penalize",
-    [ISO_OP_SHAPED_SAMPLE] = "shaped_sample",
-    [ISO_OP_SHAPED_LOG_PROB] = "shaped_log_prob",
-    [ISO_OP_ALTERNATIVES] = "alternatives",
-    [ISO_OP_SQUARES] = "squares",
-    [ISO_OP_CLIP] = "clip",
-    [ISO_OP_ADAMW] = "adamw",
-    [ISO_OP_ADD_SHARDS] = "add_shards",
-    [ISO_OP_EXPRESSION] = "expression",
-    [ISO_OP_REMAP] = "remap",
-    [ISO_OP_REDUCE] = "reduce",
-    [ISO_OP_MATMUL] = "matmul",
-    [ISO_OP_CELLS] = "cells",
-    [ISO_OP_SCORES] = "scores",
-    [ISO_OP_PARTIAL_SOFTMAX] = "partial_softmax",
-    [ISO_OP_MIX] = "mix",
-    [ISO_OP_SOFTMAX_GRAD] = "softmax_grad",
-    [ISO_OP_MIX_GRAD] = "mix_grad",
-    [ISO_OP_COPY_COLUMNS] = "copy_columns",
-    [ISO_OP_CONVOLVE] = "convolve",
-    [ISO_OP_CONVOLVE_DW] = "convolve_dw",
-    [ISO_OP_PRODUCT_SWIGLU] = "product_swiglu",
-    [ISO_OP_DX_SWIGLU_GRAD] = "dx_swiglu_grad",
-    [ISO_OP_ROPE_PACK_HEADS] = "rope_pack_heads",
-    [ISO_OP_PRODUCT_HEADS] = "product_heads",
-    [ISO_OP_PACK_ATTENTION] = "pack_attention",
-};
-
-void iso_describe_step(const iso_step *step, char *text, size_t size)
-{
-    const iso_node *node = &step->node;
-    const iso_call shapes = iso_call_shapes(step->kind, node);
-    const iso_view *from = &shapes.in[0], *to = iso_result(&shapes);
-    snprintf(text, size, "%s%s%s%s%s [%d, %d] -> [%d, %d]", names[step->kind],
-             iso_has_twin(&shapes) ? "+twin" : "", node->in[ISO_ADDEND] ? "+add" : "",
-             node->out[ISO_ROWS] ? "+rows" : "", node->out[ISO_COLUMNS] ? "+columns" : "", from->rows,
-             from->cols, to->rows, to->cols);
 }

@@ -57,9 +57,9 @@ static iso_status prepare(iso_engine *e, iso_model *model)
     iso_engine_options *o = &e->options;
     ISO_TRY(check_options(model, o));
     const iso_backend *backend = model->runtime->backend;
-    const int rows = ISO_MIN(backend->prompt_rows, ISO_MOST_HEAD_PARTS * backend->head_rows);
+    const int rows = ISO_MIN(backend->tuning.prompt_rows, ISO_MOST_HEAD_PARTS * backend->tuning.head_rows);
     /* Streams wait for the whole pass, so beside them prompts go in shorter chunks. */
-    e->rows_beside_streams = ISO_MIN(rows, backend->head_rows) / 2;
+    e->rows_beside_streams = ISO_MIN(rows, backend->tuning.head_rows) / 2;
     o->sequences = ISO_MAX(1, ISO_MIN(o->sequences, e->rows_beside_streams));
     iso_capacity capacity = {o->context, o->sequences};
     capacity.rows = (int)ISO_MIN(rows, ISO_ROUND_UP((int64_t)o->context * o->sequences, ISO_BLOCK));

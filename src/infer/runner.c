@@ -41,7 +41,7 @@ iso_status iso_runner_open(iso_runner *runner, iso_model *model, iso_capacity ca
 {
     const int layers = model->config.layers;
     *runner = (iso_runner){model, capacity, .caches = calloc(layers, sizeof(iso_buffer)),
-                           .head_rows = model->runtime->backend->head_rows};
+                           .head_rows = model->runtime->backend->tuning.head_rows};
     if (!runner->caches)
         return iso_no_memory();
     ISO_TRY(iso_model_prepare_inference(model));

@@ -17,16 +17,27 @@ static iso_tensor *values_of(iso_llama *llama, const iso_parameter *p)
     return *t;
 }
 
+static iso_tensor *held_pack(iso_llama *llama, const iso_parameter *p, iso_type type, const iso_buffer *home)
+{
+    iso_tensor *t = iso_external(&llama->plan.graph, p->slices[0].name, type, p->rows, p->cols, &home->data);
+    t->x8 = iso_pack_view(llama->model, p).x8;
+    return t;
+}
+
 static iso_tensor *weight_of(iso_llama *llama, const iso_parameter *p)
 {
-    if (!(llama->shape.caches ? iso_has_pack : iso_holds_pack)(llama->model, p))
+    const iso_llama_shape *s = &llama->shape;
+    const ptrdiff_t index = p - llama->model->parameters;
+    if (!(s->caches || s->kept_columns ? iso_has_pack : iso_holds_pack)(llama->model, p))
         return values_of(llama, p);
-    iso_tensor **t = &llama->packs[p - llama->model->parameters];
-    if (!*t)
-        *t = iso_external(&llama->plan.graph, p->slices[0].name, ISO_WEIGHT_ROWS, p->rows, p->cols,
-                          &p->pack.data);
-    (*t)->x8 = iso_pack_view(llama->model, p).x8;
-    return *t;
+    if (llama->packs[index])
+        return llama->packs[index];
+    iso_tensor *pack = llama->packs[index] = held_pack(llama, p, ISO_WEIGHT_ROWS, &p->pack);
+    if (s->differentiated && p->trained)
+        pack->origin = values_of(llama, p);
+    else if (s->differentiated && s->kept_columns)
+        pack->column_pack = held_pack(llama, p, ISO_WEIGHT_COLUMNS, &s->kept_columns[index]);
+    return pack;
 }
 
 /* The adapter's share of a result, from `narrow`, which is A's. */
@@ -68,22 +79,6 @@ static iso_tensor *normalize(iso_llama *llama, iso_tensor *x, const iso_paramete
                         (float)llama->model->config.norm_eps);
 }
 
-enum { WORTH_REMAKING = 1 << 23 }; /* values */
-
-/* A norm is cheap to compute again from the residual. On the CPU, whose products dwarf that cost, the
- * backward pass does so instead of keeping large results. */
-static iso_tensor *layer_input(iso_llama *llama, iso_tensor *x, const iso_parameter *weight)
-{
-    iso_graph *g = &llama->plan.graph;
-    const bool remakes = g->remakes;
-    const size_t kept = (size_t)x->rows * x->cols * llama->model->config.layers;
-    g->remakes |= llama->model->runtime->backend->host_memory && kept >= WORTH_REMAKING;
-    iso_tensor *y = normalize(llama, x, weight);
-    iso_row_pack(g, y);
-    g->remakes = remakes;
-    return y;
-}
-
 iso_view iso_cache_shape(const iso_model *model, int pages)
 {
     const iso_model_config *c = &model->config;
@@ -110,7 +105,7 @@ static iso_tensor *attend(iso_llama *llama, int n, iso_tensor *x)
     const iso_model_config *c = &llama->model->config;
     const iso_layer *layer = &llama->model->layers[n];
     const iso_heads heads = {c->heads, c->kv_heads, c->head_size, c->window[n]};
-    iso_tensor *qkv = project(llama, layer_input(llama, x, layer->attention_norm), layer->qkv, NULL);
+    iso_tensor *qkv = project(llama, normalize(llama, x, layer->attention_norm), layer->qkv, NULL);
     if (layer->head_norm)
         qkv = iso_head_norm(g, qkv, heads, values_of(llama, layer->head_norm), (float)c->norm_eps);
     qkv = iso_rope(g, qkv, heads, llama->positions, llama->rope);
@@ -127,7 +122,7 @@ static iso_tensor *feed_forward(iso_llama *llama, int n, iso_tensor *x)
 {
     iso_graph *g = &llama->plan.graph;
     const iso_layer *layer = &llama->model->layers[n];
-    iso_tensor *gate_up = project(llama, layer_input(llama, x, layer->ffn_norm), layer->gate_up, NULL);
+    iso_tensor *gate_up = project(llama, normalize(llama, x, layer->ffn_norm), layer->gate_up, NULL);
     return project(llama, iso_swiglu(g, gate_up, llama->model->config.ffn_width), layer->down, x);
 }
 
@@ -152,6 +147,24 @@ static void add_inputs(iso_llama *llama)
         llama->id_index = iso_input(g, ISO_I32, NULL, llama->model->config.vocab + 1 + s->rows, 1);
 }
 
+/* Marks what the device would rather compute again in the layers' backward pass than keep. Small norms are
+ * not worth it. */
+static void mark_remade(iso_llama *llama)
+{
+    enum { MANY_VALUES = 1 << 23 };
+    iso_graph *g = &llama->plan.graph;
+    const iso_model_config *c = &llama->model->config;
+    const iso_remaking remakes = llama->model->runtime->backend->tuning.remakes;
+    const bool large = (size_t)llama->shape.rows * c->width * c->layers >= MANY_VALUES;
+    for (size_t i = 0; i < g->nodes.count; i++) {
+        const iso_node *node = g->nodes.items[i];
+        if (remakes == ISO_REMAKES_WEIGHTS && node->op->kind == ISO_OP_PACK_WEIGHT)
+            node->out[0]->remade = true;
+        if (remakes == ISO_REMAKES_NORMS && node->op->kind == ISO_OP_RMS_NORM && large)
+            node->out[0]->remade = node->out[1]->remade = iso_row_pack(g, node->out[0])->remade = true;
+    }
+}
+
 iso_tensor *iso_llama_body(iso_llama *llama, const iso_model *model, iso_llama_shape shape)
 {
     iso_graph *g = &llama->plan.graph;
@@ -169,9 +182,7 @@ iso_tensor *iso_llama_body(iso_llama *llama, const iso_model *model, iso_llama_s
         x->remade = false;
     }
     g->remakes = false;
-    for (int i = 0; model->runtime->backend->remakes_weights && i < model->parameter_count; i++)
-        if (llama->values[i] && llama->values[i]->row_pack)
-            llama->values[i]->row_pack->remade = true;
+    mark_remade(llama);
     return normalize(llama, x, model->final_norm);
 }
 

@@ -12,6 +12,9 @@ typedef struct {
     bool differentiated, recompute;
     const iso_buffer *caches; /* one for each layer, after iso_model_prepare_inference; or NULL */
     int cache_pages, page_table_size;
+    /* NULL, or the trained matrices' packs are up to date too, and this has each frozen one's weight columns.
+     */
+    const iso_buffer *kept_columns;
     bool without_adapter; /* see iso_check_adapter_switch */
     int attended_rows;    /* if documents overlap, the most tokens in all of them; otherwise 0 */
 } iso_llama_shape;

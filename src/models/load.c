@@ -140,31 +140,23 @@ static iso_status upload_values(const loader *l, const iso_parameter *p, iso_typ
     return ISO_OK;
 }
 
-static void add_packing(iso_plan *plan, iso_parameter *p, iso_type type, void *const *source)
+void iso_add_packing(iso_graph *g, const iso_parameter *p, iso_tensor *values)
 {
-    iso_tensor *pack =
-        iso_weight_pack(&plan->graph, iso_external(&plan->graph, "", type, p->rows, p->cols, source));
+    iso_tensor *pack = iso_weight_pack(g, values);
     pack->storage = ISO_EXTERNAL;
     pack->home = &p->pack.data;
 }
 
-/* Frees the plan. */
-static iso_status run_once(iso_model *model, iso_plan *plan)
+static void add_packing(iso_plan *plan, const iso_parameter *p, iso_type type, void *const *source)
 {
-    iso_status status = iso_plan_make(plan, model->runtime);
-    if (!status)
-        status = iso_plan_load(plan, NULL);
-    if (!status)
-        status = iso_plan_run(plan, ISO_LAST_PART);
-    iso_plan_free(plan);
-    return status;
+    iso_add_packing(&plan->graph, p, iso_external(&plan->graph, "", type, p->rows, p->cols, source));
 }
 
 iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source)
 {
     iso_plan plan = {.graph.math = model->options.math};
     add_packing(&plan, p, type, source);
-    return run_once(model, &plan);
+    return iso_plan_run_once(&plan, model->runtime);
 }
 
 static iso_status allocate_parameter(iso_model *model, iso_parameter *p)
@@ -234,6 +226,11 @@ iso_status iso_model_prepare_inference(iso_model *model)
 {
     ISO_TRY(iso_model_load(model));
     ISO_TRY(iso_offer_weights(model));
+    return iso_model_refresh_packs(model);
+}
+
+iso_status iso_model_refresh_packs(iso_model *model)
+{
     if (model->packed_updates == model->updates + 1)
         return ISO_OK;
     iso_parameter *first = model->parameters, *end = first + model->parameter_count;
@@ -245,7 +242,7 @@ iso_status iso_model_prepare_inference(iso_model *model)
         if (p->trained && iso_has_pack(model, p))
             add_packing(&plan, p, ISO_F32, &p->values.data);
     if (plan.graph.status || plan.graph.nodes.count)
-        ISO_TRY(run_once(model, &plan));
+        ISO_TRY(iso_plan_run_once(&plan, model->runtime));
     model->packed_updates = model->updates + 1;
     return ISO_OK;
 }

@@ -115,6 +115,8 @@ iso_view iso_pack_view(const iso_model *model, const iso_parameter *p);
 size_t iso_pack_bytes(const iso_model *model, const iso_parameter *p);
 /* Fills the parameter's pack from values of that type on the device. */
 iso_status iso_pack_from(iso_model *model, iso_parameter *p, iso_type type, void *const *source);
+/* Adds the node that fills it from `values`. */
+void iso_add_packing(iso_graph *g, const iso_parameter *p, iso_tensor *values);
 
 /* The device memory that iso_model_load has yet to take. */
 size_t iso_model_missing_bytes(const iso_model *model);
@@ -124,7 +126,9 @@ void iso_model_unload(iso_model *model);
  */
 iso_status iso_offer_weights(iso_model *model);
 void iso_withdraw_weights(iso_model *model);
-/* Loads the model, and brings the packs of its trained matrices, which inference reads, up to date. */
+/* Brings the packs of a loaded model's trained matrices up to date. */
+iso_status iso_model_refresh_packs(iso_model *model);
+/* Loads the model, offers its weights and refreshes its packs. */
 iso_status iso_model_prepare_inference(iso_model *model);
 
 /* Values `first` to `first + count` of a slice as the model was opened: from the file, or from the seed. */

@@ -114,5 +114,7 @@ void iso_adamw_update(iso_graph *g, iso_updated t, iso_tensor *factor, iso_tenso
 /* The forms that products read, made once for each tensor. In f32 arithmetic they are the tensor itself. */
 iso_tensor *iso_row_pack(iso_graph *g, iso_tensor *x);
 iso_tensor *iso_weight_pack(iso_graph *g, iso_tensor *weight);
+/* The column pack made from a row pack. */
+iso_tensor *iso_column_pack(iso_graph *g, iso_tensor *rows);
 
 #endif

@@ -31,8 +31,6 @@ void iso_flow_log_prob(iso_graph *g, iso_tensor *logits, iso_tensor *ids, iso_te
 void iso_gradient_packs(iso_graph *g, iso_tensor *dy, uint32_t site);
 /* The row pack that a gradient rule reads as values. It has the integers of x16 in x8 too. */
 iso_tensor *iso_value_pack(iso_graph *g, iso_tensor *x);
-/* The column pack made from a row pack. */
-iso_tensor *iso_column_pack(iso_graph *g, iso_tensor *rows);
 iso_tensor *iso_head_pack(iso_graph *g, iso_tensor *qkv, iso_heads heads);
 /* Fails the graph unless `qkv` is laid out as `heads` says. */
 bool iso_check_heads(iso_graph *g, const char *op, const iso_tensor *qkv, iso_heads heads);

@@ -190,6 +190,17 @@ iso_status iso_plan_run(iso_plan *plan, iso_part part)
     return run_part(plan, (int)part, true, true);
 }
 
+iso_status iso_plan_run_once(iso_plan *plan, iso_runtime *runtime)
+{
+    iso_status status = iso_plan_make(plan, runtime);
+    if (!status)
+        status = iso_plan_load(plan, NULL);
+    if (!status)
+        status = iso_plan_run(plan, ISO_LAST_PART);
+    iso_plan_free(plan);
+    return status;
+}
+
 iso_status iso_plan_run_stage(iso_plan *plan, int stage)
 {
     return run_part(plan, ISO_LAST_PART + stage, stage == 0, stage == (int)plan->graph.cuts.count);

@@ -46,6 +46,8 @@ iso_view iso_plan_view(const iso_plan *plan, const iso_tensor *t);
 iso_status iso_plan_run(iso_plan *plan, iso_part part);
 /* The same for a stage, but only the first sends and only the last fetches. */
 iso_status iso_plan_run_stage(iso_plan *plan, int stage);
+/* Makes, loads, runs and frees a plan that has no inputs. */
+iso_status iso_plan_run_once(iso_plan *plan, iso_runtime *runtime);
 
 /* Runs one call on the back end and its parts on the reference, and compares every bit that they write. */
 iso_status iso_compare_step(iso_plan *plan, int index);

@@ -60,20 +60,16 @@ static void add_heads(iso_pass *pass, iso_tensor *hidden, uint32_t sites, bool e
 
 static int head_rows(const iso_model *model)
 {
-    const iso_backend *backend = model->runtime->backend;
-    /* Long chunks spare the traffic of adding up the head's gradient, and a frozen head has none. */
-    int rows = backend->host_memory && !model->head->trained ? ISO_BLOCK : backend->head_rows;
+    const iso_tuning *tuning = &model->runtime->backend->tuning;
+    int rows = model->head->trained ? tuning->head_rows : tuning->frozen_head_rows;
     /* A small vocabulary's logits take little room, and are fastest in few pieces. */
     while ((size_t)rows * model->config.vocab < SMALL_LOGITS)
         rows *= 2;
-    while (backend->most_logits && (size_t)rows * model->config.vocab > backend->most_logits &&
-           rows % (2 * ISO_BLOCK) == 0)
-        rows /= 2;
     return rows;
 }
 
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
-                    const iso_buffer *rope, iso_pass_kind kind)
+                    const iso_buffer *rope, const iso_buffer *kept_columns, iso_pass_kind kind)
 {
     const bool differentiated = kind == ISO_PASS_TRAINS;
     const int bin_rows = ISO_ROUND_UP(options->seq_len, ISO_BLOCK), rows = options->micro_batch * bin_rows;
@@ -96,6 +92,7 @@ void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_op
                                    rope,
                                    differentiated,
                                    options->recompute,
+                                   .kept_columns = kept_columns,
                                    .without_adapter = kind == ISO_PASS_SCORES_BASE,
                                    .attended_rows = options->overlap > 1 ? options->overlap * rows : 0};
     iso_tensor *hidden = iso_llama_body(&pass->llama, model, shape);

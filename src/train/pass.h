@@ -28,9 +28,10 @@ typedef struct {
 
 typedef enum { ISO_PASS_TRAINS, ISO_PASS_SCORES, ISO_PASS_SCORES_BASE } iso_pass_kind;
 
-/* Builds the graph for options->micro_batch bins. Errors stick to the graph. */
+/* Builds the graph for options->micro_batch bins, with `kept_columns` as in iso_llama_shape. Errors stick to
+ * the graph. */
 void iso_pass_build(iso_pass *pass, const iso_model *model, const iso_trainer_options *options,
-                    const iso_buffer *rope, iso_pass_kind kind);
+                    const iso_buffer *rope, const iso_buffer *kept_columns, iso_pass_kind kind);
 void iso_pass_free(iso_pass *pass);
 
 iso_status iso_call_weigh(const iso_trainer_options *options, int first, int count, const float *log_probs);

@@ -8,6 +8,7 @@
 #include "ops/ops.h"
 #include "ops/shaping.h"
 #include "train/ahead.h"
+#include "train/kept_packs.h"
 #include "train/sharing.h"
 
 enum { DEFAULT_GROUPS = 8, MAX_STEP_TOKENS = 1 << 30, MAX_PASS_ROWS = 1 << 20 };
@@ -17,6 +18,7 @@ struct iso_trainer {
     iso_trainer_options options;
     iso_buffer rope;
     iso_trained_list trained;
+    iso_kept_packs kept;
     iso_sharing sharing; /* unused in a process that is alone */
     iso_pass training, evaluation, base_evaluation;
     iso_tensor *constants, *squares, *clip;
@@ -45,8 +47,10 @@ static void add_update(iso_trainer *t, iso_tensor **gradients)
     t->squares->storage = t->clip->storage = ISO_OUTPUT;
     for (size_t i = 0; i < t->trained.count; i++) {
         const iso_trained *entry = &t->trained.items[i];
-        iso_update_trained(g, &t->trained, entry, llama->values[entry->parameter - t->model->parameters],
-                           entry->gradient, t->clip, t->constants);
+        iso_tensor *weight = llama->values[entry->parameter - t->model->parameters];
+        iso_update_trained(g, &t->trained, entry, weight, entry->gradient, t->clip, t->constants);
+        if (t->kept.columns && iso_has_pack(t->model, entry->parameter))
+            iso_add_packing(g, entry->parameter, weight);
     }
 }
 
@@ -83,29 +87,37 @@ static iso_status plan_training(iso_trainer *t)
     iso_graph *g = &t->training.llama.plan.graph;
     iso_sharing_free(&t->sharing);
     iso_pass_free(&t->training);
-    iso_pass_build(&t->training, t->model, &t->options, &t->rope, ISO_PASS_TRAINS);
+    iso_pass_build(&t->training, t->model, &t->options, &t->rope, t->kept.columns, ISO_PASS_TRAINS);
     ISO_TRY(g->status);
     g->repeated = repeats(t) ? g->nodes.count : 0;
     ISO_TRY(ranks_of(t) ? iso_sharing_plan(&t->sharing, &t->training, &t->trained) : plan_alone(t));
     const size_t bytes = t->training.llama.plan.layout.bytes + iso_model_missing_bytes(t->model) +
-                         iso_trained_bytes(&t->trained) + iso_sharing_bytes(&t->sharing);
+                         iso_trained_bytes(&t->trained) + iso_kept_pack_bytes(&t->kept) +
+                         iso_sharing_bytes(&t->sharing);
     return iso_require_memory(t->model->runtime, bytes,
                               t->model->adapter.rank
                                   ? "try a shorter --seq-len, a lower --lora-rank or a smaller model"
                                   : "try --lora-rank 16, --moments bf16 or a shorter --seq-len");
 }
 
-/* Halves the micro-batch until the run fits, and then recomputes. Neither changes a bit. */
+/* Until the run fits, it gives up the kept packs, halves the micro-batch, and then recomputes. None of that
+ * changes a bit. */
 static iso_status fit_memory(iso_trainer *t)
 {
     iso_trainer_options *o = &t->options;
     const int bin_rows = ISO_ROUND_UP(o->seq_len, ISO_BLOCK);
-    const iso_backend *backend = t->model->runtime->backend;
-    /* Long passes spare the traffic of adding up gradients. An adapter's are small, so on a CPU, which needs
-     * no more rows to be busy, passes of half the length are as fast in much less memory. */
-    const int rows = backend->pass_rows / (t->model->adapter.rank && backend->host_memory ? 2 : 1);
+    const iso_tuning *tuning = &t->model->runtime->backend->tuning;
+    const int rows = t->model->adapter.rank ? tuning->adapter_pass_rows : tuning->pass_rows;
     const int asked = o->micro_batch ? o->micro_batch : rows / bin_rows;
     o->micro_batch = ISO_MAX(1, ISO_MIN(asked, ISO_MIN(most_bins(t), MAX_PASS_ROWS / bin_rows)));
+    /* A rank updates parts of rows, from which it cannot make a pack. */
+    if (tuning->keeps_packs && !o->recompute && !ranks_of(t)) {
+        ISO_TRY(iso_keep_weight_packs(t->model, &t->kept));
+        const iso_status status = plan_training(t);
+        if (status != ISO_NO_MEMORY)
+            return status;
+        iso_free_kept_packs(&t->kept);
+    }
     for (;;) {
         const iso_status status = plan_training(t);
         if (status != ISO_NO_MEMORY || (o->micro_batch == 1 && o->recompute))
@@ -147,6 +159,7 @@ static iso_status prepare(iso_trainer *t)
     ISO_TRY(iso_model_load(model));
     ISO_TRY(iso_rope_table(model, t->options.seq_len, &t->rope));
     ISO_TRY(iso_load_trained(&t->trained));
+    ISO_TRY(iso_load_kept_packs(&t->kept));
     ISO_TRY(iso_plan_load(&t->training.llama.plan, NULL));
     t->bins.groups_apart = ranks_of(t);
     return ranks_of(t) ? iso_sharing_load(&t->sharing) : ISO_OK;
@@ -175,6 +188,7 @@ void iso_trainer_close(iso_trainer *trainer)
     iso_pass_free(&trainer->evaluation);
     iso_pass_free(&trainer->training);
     iso_sharing_free(&trainer->sharing);
+    iso_free_kept_packs(&trainer->kept);
     iso_free_trained(&trainer->trained);
     iso_buffer_free(trainer->model->runtime, &trainer->rope);
     iso_bins_free(&trainer->bins);
@@ -194,6 +208,7 @@ static iso_status run_documents(iso_trainer *t, iso_pass *pass, iso_part part, c
                             documents[i].length, t->options.seq_len);
         ISO_TRY(iso_check_ids(t->model, documents[i].ids, documents[i].length));
     }
+    ISO_TRY(iso_refresh_kept_packs(&t->kept));
     ISO_TRY(iso_fill_bins(&t->bins, documents, count, &t->options, step));
     const int64_t targets = t->bins.targets;
     if (!targets)
@@ -246,6 +261,9 @@ iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents,
     if (step < 1 || !(learning_rate >= 0))
         return iso_fail(ISO_INVALID, "steps count from 1, and the learning rate cannot be negative");
     trainer->model->updates++;
+    /* The update packs what it changes, so packs that were up to date stay so. */
+    if (trainer->kept.columns)
+        trainer->model->packed_updates++;
     const iso_adamw constants = iso_adamw_constants(&trainer->options, step, learning_rate);
     ISO_TRY((ranks_of(trainer) ? step_with_ranks : step_alone)(trainer, documents, count, step, constants,
                                                                result));
@@ -259,7 +277,7 @@ iso_status iso_trainer_step(iso_trainer *trainer, const iso_document *documents,
 
 static iso_status plan_evaluation(iso_trainer *t, iso_pass *pass, iso_pass_kind kind)
 {
-    iso_pass_build(pass, t->model, &t->options, &t->rope, kind);
+    iso_pass_build(pass, t->model, &t->options, &t->rope, t->kept.columns, kind);
     iso_status status = iso_plan_make(&pass->llama.plan, t->model->runtime);
     if (!status)
         status = iso_plan_load(&pass->llama.plan, t->options.keep_gradients ? NULL : &t->training.llama.plan);

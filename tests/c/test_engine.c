@@ -191,7 +191,7 @@ static void a_head_in_parts_changes_nothing(void **state)
     for (int r = 0; r < COUNT; r++)
         requests[r].score_from = 1, requests[r].max_tokens = 0;
     answer_alone(COUNT, expected);
-    runtime->backend->head_rows = ISO_BLOCK;
+    runtime->backend->tuning.head_rows = ISO_BLOCK;
     iso_engine *engine = open_engine((iso_engine_options){.sequences = 8});
     expect_ok(iso_generate(engine, requests, COUNT, note, found));
     iso_engine_close(engine);

@@ -15,6 +15,7 @@ typedef struct {
     iso_graph *g;
     iso_tensor *axis;
     iso_tensor *positions, *runs; /* for attention */
+    bool normed;                  /* its heads are */
     int rows, live;
 } trial;
 
@@ -67,6 +68,13 @@ static iso_tensor *linear_bias_add(trial *t, int in, int out)
     return iso_add(t->g, activation(t, out), y);
 }
 
+/* The weight's gradient adds up from subnormals and values just above them. */
+static iso_tensor *tiny_linear(trial *t, int in, int out)
+{
+    iso_tensor *x = iso_times(t->g, activation(t, in), 0x1p-63f);
+    return iso_times(t->g, iso_linear(t->g, x, parameter(t, out, in), NULL), 0x1p-63f);
+}
+
 static iso_tensor *norm_linear(trial *t, int in, int out)
 {
     iso_tensor *x = linear(t, out, in), *y = iso_rms_norm(t->g, x, parameter(t, 1, in), 1e-5f);
@@ -86,6 +94,8 @@ static iso_tensor *attend(trial *t, int in, iso_heads heads)
     iso_tensor *x = activation(t, in);
     const int width = (heads.heads + 2 * heads.kv_heads) * heads.head_size;
     iso_tensor *qkv = iso_linear(t->g, x, parameter(t, width, in), NULL);
+    if (t->normed)
+        qkv = iso_head_norm(t->g, qkv, heads, parameter(t, 1, 2 * heads.head_size), 1e-6f);
     t->positions = iso_input(t->g, ISO_I32, t->axis, t->rows, 1);
     t->runs =
         iso_input(t->g, ISO_I32, iso_axis_input(t->g, t->rows), t->rows, sizeof(iso_run) / sizeof(int32_t));
@@ -108,6 +118,12 @@ static iso_tensor *windowed_attention(trial *t, int in, int out)
 static iso_tensor *unmasked_attention(trial *t, int in, int out)
 {
     return attend(t, in, (iso_heads){4, 2, out, .queries = out == 64 ? 140 : 60, .keys = 129});
+}
+
+static iso_tensor *normed_attention(trial *t, int in, int out)
+{
+    t->normed = true;
+    return attend(t, in, (iso_heads){2, 1, out});
 }
 
 static iso_tensor *bare_norm(trial *t, int in, int out)
@@ -299,6 +315,7 @@ static const test_case cases[] = {
     {"linear/some_rows", run_graph, linear, 26, 19, 320, 70},
     {"linear/few_rows_wide", run_graph, linear_bias_add, 100, 70, 130, 2201},
     {"linear/tall", run_graph, linear, 20, 12, 96, 1300},
+    {"linear/tiny_gradient", run_graph, tiny_linear, 640, 640, 64, 32},
     {"linear/non_finite", run_graph, linear_bias_add, 256, 200, 192, 130, true},
     {"rms_norm/tiles", run_graph, norm_linear, 256, 256, 320, 64},
     {"rms_norm/odd", run_graph, norm_linear, 300, 261, 147, 9},
@@ -318,6 +335,7 @@ static const test_case cases[] = {
     {"attention/window", run_graph, windowed_attention, 420, 400, 16, 64},
     {"attention/unmasked_64", run_graph, unmasked_attention, 384, 345, 16, 64},
     {"attention/unmasked_128", run_graph, unmasked_attention, 280, 270, 16, 128},
+    {"attention/normed", run_graph, normed_attention, 280, 270, 16, 128},
     {"attention/non_finite", run_graph, attention, 280, 270, 16, 64, true},
     {"swiglu/tiles", run_graph, feed_forward, 384, 256, 192, 256},
     {"swiglu/odd", run_graph, feed_forward, 200, 131, 70, 150},
@@ -334,6 +352,7 @@ static const test_case cases[] = {
     {"train/lora", run_model, .config = HEADS_64, .training = {200, 3}, .lora = {16}},
     {"train/lora_odd", run_model, .config = ODD, .training = {150, 4, .micro_batch = 1},
      .lora = {3, .targets = "all-linear,embed_tokens,lm_head"}},
+    {"train/lora_deep", run_model, .config = NORMED, .training = {150, 2}, .lora = {40}},
     {"infer/lora", run_model, .config = HEADS_64, .training = {100, 2}, .lora = {16}},
     {"infer/head_norm", run_model, .config = NORMED, .training = {200, 2}},
     {"infer/heads_64", run_model, .config = HEADS_64, .training = {700, 3}},

@@ -71,7 +71,6 @@ iso_status iso_cpu_open(iso_isa isa, int threads, iso_backend **backend)
         }
         snprintf(self->backend.description, sizeof self->backend.description, "cpu, %s, %d thread%s",
                  set.name, threads, threads > 1 ? "s" : "");
-        self->backend.adds_products = true;
         self->backend.view_bytes = iso_cpu_view_bytes;
         self->backend.scratch_bytes = scratch_bytes;
         self->backend.fuses = fuses;

@@ -13,6 +13,8 @@ namespace iso
 /* What multiplies. Each path may also use those before it. */
 enum class path { fma, mma, wgmma };
 
+enum { FEW_ROWS = 256 }; /* the most that the kernels of batch/ take */
+
 struct device {
     int capability; /* 90 for sm_90 */
     int processors;

@@ -272,11 +272,11 @@ try {
 
 void fill_interface(iso_backend &backend)
 {
-    backend.pass_rows = 32768;
-    backend.prompt_rows = 8192;
-    backend.head_rows = 2048;
-    backend.most_logits = 1 << 28;
-    backend.remakes_weights = true;
+    backend.tuning.pass_rows = backend.tuning.adapter_pass_rows = 32768;
+    backend.tuning.prompt_rows = 8192;
+    backend.tuning.head_rows = backend.tuning.frozen_head_rows = 2048;
+    backend.tuning.remakes = ISO_REMAKES_WEIGHTS;
+    backend.tuning.keeps_packs = true;
     backend.view_bytes = view_bytes;
     backend.scratch_bytes = [](const iso_backend *self, const iso_call *call) {
         return scratch_bytes(device_of(self), *call);

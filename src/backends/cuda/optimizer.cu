@@ -1,6 +1,5 @@
 /* The sum of ranks' shards, the global gradient norm, clipping and AdamW. */
-#include "backends/cuda/kernel.cuh"
-#include "backends/cuda/span.cuh"
+#include "backends/cuda/weight_rows.cuh"
 
 namespace iso
 {
@@ -93,11 +92,10 @@ __device__ void set_moment(const iso_view &moments, size_t at, float value, uint
         ((uint16_t *)moments.data)[at] = iso_to_bf16_stochastic(value, noise);
 }
 
-template <bool HAS_V>
-__global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ iso_call call)
+/* The whole block updates UPDATE_VALUES values for each thread from `start` on, but none from `count` on. */
+template <bool HAS_V> __device__ void update(const iso_call &call, size_t start, size_t count)
 {
-    const size_t first = (size_t)blockIdx.x * UPDATE_THREADS * UPDATE_VALUES + threadIdx.x;
-    const size_t count = values_in(call.in[0]);
+    const size_t first = start + threadIdx.x;
     float *weights = (float *)call.out[0].data;
     float gradient[UPDATE_VALUES], weight[UPDATE_VALUES], m[UPDATE_VALUES], v[UPDATE_VALUES];
 #pragma unroll
@@ -128,6 +126,34 @@ __global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ 
     }
 }
 
+template <bool HAS_V>
+__global__ void __launch_bounds__(UPDATE_THREADS) adamw(const __grid_constant__ iso_call call)
+{
+    update<HAS_V>(call, (size_t)blockIdx.x * UPDATE_THREADS * UPDATE_VALUES, values_in(call.in[0]));
+}
+
+/* A block updates a strip, and then finds it in the cache. */
+template <bool X8>
+__global__ void __launch_bounds__(STRIP_THREADS, STRIP_BLOCKS)
+    adamw_pack(const __grid_constant__ iso_call call, strip rows)
+{
+    static_assert(+STRIP_THREADS == +UPDATE_THREADS);
+    const iso_view &weight = call.out[0];
+    const size_t values = (size_t)rows.rows * weight.cols,
+                 end = min((blockIdx.x + 1) * values, values_in(weight));
+    for (size_t start = blockIdx.x * values; start < end; start += UPDATE_VALUES * UPDATE_THREADS)
+        update<true>(call, start, end);
+    __syncthreads();
+    pack_weight_strip<X8>(rows, weight, call.out[ISO_ROWS]);
+}
+
+void launch_adamw_pack(launcher &on, const iso_call &call)
+{
+    const strip rows(on.gpu, call.out[0]);
+    on.launch(call.out[ISO_ROWS].x8 ? adamw_pack<true> : adamw_pack<false>,
+              rows.grid(padded_rows(call.out[0])), STRIP_THREADS, rows.shared_bytes(), call, rows);
+}
+
 const registration kernels[] = {
     kernel{GENERAL, is_kind<ISO_OP_ADD_SHARDS>,
            [](launcher &on, const iso_call &call) {
@@ -152,6 +178,11 @@ const registration kernels[] = {
                const size_t grid = ISO_CEIL_DIV(values_in(call.in[0]), UPDATE_THREADS * UPDATE_VALUES);
                on.launch(call.out[2].type ? adamw<true> : adamw<false>, grid, UPDATE_THREADS, 0, call);
            }},
+    kernel{GENERAL,
+           [](const device &, const iso_call &call) {
+               return call.kind == ISO_OP_ADAMW_PACK && call.out[2].type;
+           },
+           launch_adamw_pack},
 };
 
 } // namespace

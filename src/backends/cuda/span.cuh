@@ -51,6 +51,12 @@ template <int RUN = 4> struct span {
         return i / RUN * RUN * QUAD + quad_lane() * RUN + i % RUN;
     }
 
+    /* col(i) < count, in a form that does not tempt the compiler to keep each column in a register. */
+    static __device__ bool is_among(int i, int count)
+    {
+        return i / RUN * RUN * QUAD + i % RUN < count - quad_lane() * RUN;
+    }
+
     /* Reads `count` values, or a whole block if there are more. The rest become `padding`. */
     template <typename T> __device__ void load(const T *from, int count, float padding = 0)
     {
@@ -66,7 +72,7 @@ template <int RUN = 4> struct span {
 #pragma unroll
                 for (int k = 0; k < RUN; k++)
                     runs[i / RUN].at[k] = T(padding);
-                if (col(i) < count)
+                if (is_among(i, count))
                     runs[i / RUN] = *(const run *)(from + col(i));
             }
 #pragma unroll
@@ -75,7 +81,7 @@ template <int RUN = 4> struct span {
         } else {
 #pragma unroll
             for (int i = 0; i < LANE_VALUES; i++)
-                v[i] = col(i) < count ? float(from[col(i)]) : padding;
+                v[i] = is_among(i, count) ? float(from[col(i)]) : padding;
         }
     }
 
@@ -89,13 +95,13 @@ template <int RUN = 4> struct span {
 #pragma unroll
                 for (int k = 0; k < RUN; k++)
                     values.at[k] = v[i + k];
-                if (col(i) < count)
+                if (is_among(i, count))
                     *(run *)(to + col(i)) = values;
             }
         } else {
 #pragma unroll
             for (int i = 0; i < LANE_VALUES; i++)
-                if (col(i) < count)
+                if (is_among(i, count))
                     to[col(i)] = v[i];
         }
     }
@@ -104,7 +110,7 @@ template <int RUN = 4> struct span {
     {
 #pragma unroll
         for (int i = 0; i < LANE_VALUES; i++)
-            v[i] = col(i) < count ? v[i] : 0;
+            v[i] = is_among(i, count) ? v[i] : 0;
     }
 
     /* iso_block_dot, where step(i, chain) continues a chain with term v[i]. Every lane gets the result. */

@@ -158,12 +158,6 @@ __device__ inline void prefetch_f32(const CUtensorMap &map, int row, int col)
                  "r"(row));
 }
 
-__device__ inline void prefetch_pack(const CUtensorMap &map, int row, unsigned col)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(row),
-                 "r"(col / STRIDE_STEP));
-}
-
 /* Lets the copy engine and the tensor cores see this thread's writes to shared memory. */
 __device__ inline void publish_shared()
 {
@@ -175,6 +169,15 @@ __device__ inline void store_f32(const CUtensorMap &map, int row, int col, const
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
                  "r"(col), "r"(row), "r"(shared_address(from))
                  : "memory");
+}
+
+/* Adds to what is in memory, rounding to nearest. It may take subnormal terms and sums for zeros. */
+__device__ inline void add_f32(const CUtensorMap &map, int row, int col, const void *from)
+{
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+        "r"(col), "r"(row), "r"(shared_address(from))
+        : "memory");
 }
 
 __device__ inline void store_pack(const CUtensorMap &map, int row, unsigned col, const void *from)
@@ -193,6 +196,12 @@ __device__ inline void commit_stores()
 __device__ inline void wait_for_stores()
 {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* Until they have arrived. */
+__device__ inline void finish_stores()
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 } // namespace iso

@@ -7,7 +7,7 @@ namespace iso
 namespace
 {
 
-enum { THREADS = 128, ID_VALUES = 4, JOIN_THREADS = 512, JOIN_TILES = 256 };
+enum { THREADS = 128, ID_VALUES = 8, JOIN_THREADS = 512, JOIN_TILES = 256 };
 
 /* One value of a parameter's gradient, as iso_join_groups sums it. Tiles that add nothing may be skipped. */
 struct grouped_sum {
@@ -27,13 +27,14 @@ struct grouped_sum {
             total += chain, chain = 0, group = next;
     }
 
-    __device__ void close(const iso_call &call, const iso_axis *axis, size_t at)
+    /* Nothing suspends if there is an addend. */
+    __device__ void close(const iso_call &call, const iso_axis *axis, size_t at, float addend = -0.0f)
     {
         const bool suspends = axis->flags & ISO_SUSPENDS;
         if (axis->live) {
             move_to(axis->tiles[iso_live_tiles(axis) - 1].group);
             if (!suspends || group != axis->tiles[0].group)
-                ((float *)call.out[0].data)[at] = suspends ? total : total + chain;
+                ((float *)call.out[0].data)[at] = suspends ? total : total + chain + addend;
         }
         if (suspends)
             ((float *)call.out[1].data)[at] = chain;
@@ -99,6 +100,10 @@ __global__ void gather_grad(const __grid_constant__ iso_call call)
                 visit(i, col);
     };
     grouped_sum sums[ID_VALUES];
+    float addends[ID_VALUES];
+    each_column([&](int i, int col) {
+        addends[i] = call.in[ISO_ADDEND].type ? iso_row(&call.in[ISO_ADDEND], id)[col] : -0.0f;
+    });
     each_column([&](int i, int col) { sums[i].open(call, axis, (size_t)id * dy.cols + col); });
 #pragma unroll 4
     for (int at = begin; at < end; at++) {
@@ -109,7 +114,14 @@ __global__ void gather_grad(const __grid_constant__ iso_call call)
                 sums[i].chain += iso_row(&dy, row)[col];
             });
     }
-    each_column([&](int i, int col) { sums[i].close(call, axis, (size_t)id * dy.cols + col); });
+    each_column([&](int i, int col) { sums[i].close(call, axis, (size_t)id * dy.cols + col, addends[i]); });
+}
+
+bool takes_gather_grad(const device &, const iso_call &call)
+{
+    const bool only_adds =
+        call.in[ISO_ADDEND].type && !call.out[ISO_ROWS].type && !call.out[ISO_COLUMNS].type;
+    return call.kind == ISO_OP_GATHER_GRAD || (call.kind == ISO_OP_GATHER_GRAD_ADD && only_adds);
 }
 
 const registration kernels[] = {
@@ -121,7 +133,7 @@ const registration kernels[] = {
            [](launcher &on, const iso_call &call) {
                on.launch(join_tiles, ISO_CEIL_DIV(call.in[0].cols, 32), JOIN_THREADS, 0, call);
            }},
-    kernel{GENERAL, is_kind<ISO_OP_GATHER_GRAD>,
+    kernel{GENERAL, takes_gather_grad,
            [](launcher &on, const iso_call &call) {
                const dim3 grid(call.out[0].rows, ISO_CEIL_DIV(call.out[0].cols, THREADS * ID_VALUES));
                on.launch(gather_grad, grid, THREADS, 0, call);

@@ -9,11 +9,9 @@ namespace iso::batch
 namespace
 {
 
-constexpr int MOST_ROWS = 256;
-
 bool is_few(int rows)
 {
-    return rows >= 2 && rows <= MOST_ROWS;
+    return rows >= 2 && rows <= FEW_ROWS;
 }
 
 bool is_product(const iso_call &call)

@@ -333,7 +333,8 @@ template <template <iso_op_kind> class Multiplier> void launch(launcher &on, con
 
 bool accepts(const device &, const iso_call &call)
 {
-    return is_plain_product(call.kind) && !call.out[ISO_ROWS].type && !call.out[ISO_COLUMNS].type;
+    return is_plain_product(call.kind) && !iso_has_twin(&call) && !call.out[ISO_ROWS].type &&
+           !call.out[ISO_COLUMNS].type;
 }
 
 bool accepts_packs(const device &gpu, const iso_call &call)

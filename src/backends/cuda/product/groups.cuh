@@ -87,10 +87,9 @@ __device__ inline int group_end(const iso_axis *axis, int tile, int end)
 /* The tiles of a group that lie in this call, and what becomes of their chain. */
 struct group {
     int first, end;
-    bool suspends;   /* it is stored for the next call */
-    bool totals;     /* it is added to the total; with neither, it goes to scratch */
-    bool adds;       /* the total holds earlier groups */
-    bool ends_total; /* no later group of this slice is added */
+    bool suspends; /* it is stored for the next call */
+    bool totals;   /* it is added to the total; with neither, it goes to scratch */
+    bool adds;     /* the total holds earlier groups */
 };
 
 /* A result as patches that lie 64 rows apart. */
@@ -118,8 +117,6 @@ template <int PATCHES, int TALL, int WIDE> struct chains {
             g.suspends = suspends_last && g.end == mine.end;
             g.totals = !mine.number && !g.suspends;
             g.adds = g.totals && (tile || flags & ISO_ADDS);
-            g.ends_total = g.end == mine.end ||
-                           (suspends_last && axis->tiles[g.end].group == axis->tiles[mine.end - 1].group);
 #pragma unroll
             for (int p = 0; p < PATCHES; p++)
                 if (tile == 0 && flags & ISO_RESUMES)

@@ -1,5 +1,5 @@
-/* Hopper's projection to queries, keys and values, which rotates and packs each head while it is in
- * registers. A thread holds both channels of every pair that RoPE turns. */
+/* Hopper's projection to queries, keys and values, which normalizes, rotates and packs each head while it is
+ * in registers. A thread holds both channels of every pair that RoPE turns. */
 #include "backends/cuda/attention/turn.cuh"
 #include "backends/cuda/product/pipeline.cuh"
 
@@ -11,6 +11,9 @@ namespace
 extern __shared__ __align__(1024) char shared[];
 
 enum { BOXES = 2 };
+
+/* The maps of a job's tail. */
+enum { RESULT, PRODUCT };
 
 using heads_pipeline = pipeline<ISO_OP_PRODUCT, 2, ISO_BLOCK, 4>;
 using heads_memory = product_memory<heads_pipeline, BOXES>;
@@ -62,25 +65,59 @@ __device__ __forceinline__ void round_head(integer_box *to, const head_patch<SIZ
     }
 }
 
-template <int SIZE> ISO_PRODUCT_KERNEL void product_heads(const __grid_constant__ product_job job)
+/* Of a head that is one block. */
+__device__ __forceinline__ void normalize(const iso_call &call, block_patch &x, int head, int row, int rows)
+{
+    const float *weight = iso_row(&call.in[2], 0) + (head < call.attrs.heads.heads ? 0 : ISO_BLOCK);
+    float inverse[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        inverse[h] = iso_inverse_rms(row_of(x, h).squares(), ISO_BLOCK, call.attrs.scalar);
+        if (quad_lane() == 0 && row + 8 * h < rows)
+            iso_row(&call.out[1], row + 8 * h)[head] = inverse[h];
+    }
+    for_each_pair(x, [&](float &a, float &b, int down, int across) {
+        const float2 pair = __ldg((const float2 *)(weight + across) + quad_lane());
+        a = a * inverse[down / 8] * pair.x, b = b * inverse[down / 8] * pair.y;
+    });
+}
+
+template <int SIZE, bool NORMED>
+ISO_PRODUCT_KERNEL void product_heads(const __grid_constant__ product_job job)
 {
     auto &memory = *(heads_memory *)shared;
     const iso_call &call = job.call;
     const int first_value = call.attrs.heads.heads + call.attrs.heads.kv_heads;
+    const bool packs = !NORMED || call.kind == ISO_OP_PRODUCT_NORMED_HEADS;
     heads_pipeline p(job, memory.stages, memory.state);
     outbox<BOXES> out = memory.outbox_of(p);
     p.run([&](const work &w) {
         const int top = p.warp_top(w), row = top + threadIdx.x % 32 / QUAD;
         const auto *positions = (const int32_t *)call.in[3].data;
-        const int position[] = {positions[min(row, p.rows - 1)], positions[min(row + 8, p.rows - 1)]};
+        const auto position_of = [&](int row) { return packs ? positions[min(row, p.rows - 1)] : 0; };
+        const int position[] = {position_of(row), position_of(row + 8)};
         heads_pipeline::sums sum;
         p.multiply(w, sum, [&] {
-            if (quad_lane() < SIZE / 32)
+            if (packs && quad_lane() < SIZE / 32)
                 for (const int at : position)
                     asm volatile(
                         "prefetch.global.L1 [%0];" ::"l"(iso_row(&call.in[4], at) + 32 * quad_lane()));
         });
         if (!p.warp_has_rows(w))
+            return;
+#pragma unroll
+        for (int wave = 0; NORMED && wave < heads_pipeline::WAVES; wave++) {
+            if (!p.has_wave(w, wave))
+                break;
+            const int left = p.wave_left(w, wave);
+            if (call.out[2].type)
+                out.send_floats(job.tail[PRODUCT], sum[wave], top, left);
+            if (left / SIZE < first_value)
+                normalize(call, sum[wave], left / SIZE, row, p.rows);
+            if (!packs)
+                out.send_floats(job.tail[RESULT], sum[wave], top, left);
+        }
+        if (!packs)
             return;
         head_patch<SIZE> table;
 #pragma unroll
@@ -92,7 +129,7 @@ template <int SIZE> ISO_PRODUCT_KERNEL void product_heads(const __grid_constant_
             if (!p.has_wave(w, wave))
                 break;
             const int left = p.wave_left(w, wave);
-            if (call.in[2].type)
+            if (!NORMED && call.in[2].type)
                 add_bias(sum[wave], p.place_of(w, wave), call.in[2]);
             integer_box integers[BOXES];
 #pragma unroll
@@ -109,7 +146,7 @@ template <int SIZE> ISO_PRODUCT_KERNEL void product_heads(const __grid_constant_
                         threadIdx.x % 2 ? scale[1] : scale[0];
             }
             out.send([&] { integers[0].write(out.boxes[0]), integers[1].write(out.boxes[1]); },
-                     [&] { store_pack(job.tail[0], top, left, out.boxes); });
+                     [&] { store_pack(job.tail[RESULT], top, left, out.boxes); });
         }
     });
     wait_for_stores();
@@ -118,9 +155,14 @@ template <int SIZE> ISO_PRODUCT_KERNEL void product_heads(const __grid_constant_
 void launch(launcher &on, const iso_call &call)
 {
     product_job job = job_for<heads_pipeline>(on, call);
-    job.tail[0] = pack_map(on, call.out[0], WARP_ROWS, BOXES);
-    launch_product(on, call.attrs.heads.head_size == 64 ? product_heads<64> : product_heads<128>,
-                   sizeof(heads_memory), job);
+    job.tail[RESULT] = call.out[0].type == ISO_F32 ? f32_map(on, call.out[0], WARP_ROWS)
+                                                   : pack_map(on, call.out[0], WARP_ROWS, BOXES);
+    if (call.out[2].type)
+        job.tail[PRODUCT] = f32_map(on, call.out[2], WARP_ROWS);
+    const auto kernel = call.kind != ISO_OP_PRODUCT_HEADS  ? product_heads<128, true>
+                        : call.attrs.heads.head_size == 64 ? product_heads<64, false>
+                                                           : product_heads<128, false>;
+    launch_product(on, kernel, sizeof(heads_memory), job);
 }
 
 /* Decoding has its own way to join these ops. */
@@ -131,7 +173,17 @@ bool accepts(const device &gpu, const iso_call &call)
            call.out[0].rows >= ISO_BLOCK && !call.attrs.inverse && !has_tail(call);
 }
 
-const registration entry{{HOPPER, accepts, launch}};
+template <iso_op_kind KIND> bool accepts_normed(const device &gpu, const iso_call &call)
+{
+    return fits_pipeline(gpu, call, KIND) && call.attrs.heads.head_size == ISO_BLOCK && has_many_rows(call) &&
+           !call.attrs.inverse && !has_tail(call);
+}
+
+const registration kernels[] = {
+    kernel{HOPPER, accepts, launch},
+    kernel{HOPPER, accepts_normed<ISO_OP_PRODUCT_HEAD_NORM>, launch},
+    kernel{HOPPER, accepts_normed<ISO_OP_PRODUCT_NORMED_HEADS>, launch},
+};
 
 } // namespace
 } // namespace iso

@@ -25,10 +25,54 @@ struct alignas(1024) warp_box {
     {
         return piece(threadIdx.x % 16, 2 * n + threadIdx.x % 32 / 16);
     }
+
+    /* Box `n` of a patch. */
+    template <int WIDE> __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int n)
+    {
+        for_each_slot(v, n, [](const float *a, const float *b, float2 &one, float2 &other, bool crossed) {
+            one = {crossed ? b[0] : a[0], crossed ? b[1] : a[1]};
+            other = {crossed ? a[0] : b[0], crossed ? a[1] : b[1]};
+        });
+    }
+
+    template <int WIDE> __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int n)
+    {
+        for_each_slot(v, n, [](float *a, float *b, const float2 one, const float2 other, bool crossed) {
+            a[0] += crossed ? other.x : one.x, a[1] += crossed ? other.y : one.y;
+            b[0] += crossed ? one.x : other.x, b[1] += crossed ? one.y : other.y;
+        });
+    }
+
+  private:
+    /* Visits two pairs of values, 16 columns apart, with their two slots. Neighbouring rows would meet in the
+     * same banks, so odd rows get the slots `crossed`. */
+    template <int WIDE, typename Visit>
+    __device__ __forceinline__ void for_each_slot(patch<1, WIDE> &v, int n, Visit visit)
+    {
+        const int row = threadIdx.x % 32 / 4, lane = quad_lane();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int j = 4 * n + i / 2, h = i % 2, number = j % 4 * 2 + row % 2 * 4 + lane / 2;
+            const auto slot = [&](int number) -> float2 & {
+                return ((float2 *)piece(row + 8 * h, number))[lane % 2];
+            };
+            visit(&v[0][j][2 * h], &v[0][j + 2][2 * h], slot(number), slot(number ^ 4), row % 2);
+        }
+    }
 };
 
 /* Of a block of 128 columns. */
 using block_patch = patch<1, ISO_BLOCK / 8>;
+
+/* The thread's upper or lower row. */
+__device__ __forceinline__ span<2> row_of(const block_patch &v, int h)
+{
+    span<2> s;
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; i++)
+        s.v[i] = v[0][i / 2][2 * h + i % 2];
+    return s;
+}
 
 /* A pack counts what lies outside the result as zeros. */
 __device__ __forceinline__ void clear_outside(block_patch &v, const place &at)
@@ -71,10 +115,7 @@ struct row_scale_pair {
     {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            span<2> s;
-#pragma unroll
-            for (int i = 0; i < LANE_VALUES; i++)
-                s.v[i] = v[0][i / 2][2 * h + i % 2];
+            const span<2> s = row_of(v, h);
             scale[h] = x8 ? iso_byte_scale(s.peak()) : norm_scale(s.squares());
             inverse[h] = reciprocal(scale[h]);
         }
@@ -133,20 +174,21 @@ template <int BOXES> struct outbox {
     /* Boxes `first` to `end` of a patch. */
     template <int WIDE> __device__ __forceinline__ void write_floats(patch<1, WIDE> &v, int first, int end)
     {
-        for_each_slot(v, first, end,
-                      [](const float *a, const float *b, float2 &one, float2 &other, bool crossed) {
-                          one = {crossed ? b[0] : a[0], crossed ? b[1] : a[1]};
-                          other = {crossed ? a[0] : b[0], crossed ? a[1] : b[1]};
-                      });
+#pragma unroll
+        for (int n = first; n < end; n++)
+            boxes[n - first].write_floats(v, n);
     }
 
-    template <int WIDE> __device__ __forceinline__ void add_floats(patch<1, WIDE> &v, int first, int end)
+    template <int WIDE>
+    __device__ __forceinline__ void send_boxes(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left,
+                                               int first, int end)
     {
-        for_each_slot(v, first, end,
-                      [](float *a, float *b, const float2 one, const float2 other, bool crossed) {
-                          a[0] += crossed ? other.x : one.x, a[1] += crossed ? other.y : one.y;
-                          b[0] += crossed ? one.x : other.x, b[1] += crossed ? one.y : other.y;
-                      });
+        send([&] { write_floats(v, first, end); },
+             [&] {
+#pragma unroll
+                 for (int n = first; n < end; n++)
+                     store_f32(map, top, left + n * F32_BOX_COLS, &boxes[n - first]);
+             });
     }
 
     /* The short batch goes first, so that a full one is left to drain during the next tile. */
@@ -154,14 +196,27 @@ template <int BOXES> struct outbox {
     __device__ __forceinline__ void send_floats(const CUtensorMap &map, patch<1, WIDE> &v, int top, int left)
     {
 #pragma unroll
-        for (int end = (WIDE / 4 - 1) % BOXES + 1; end <= WIDE / 4; end += BOXES) {
-            const int first = max(end - BOXES, 0);
-            send([&] { write_floats(v, first, end); },
-                 [&] {
+        for (int end = (WIDE / 4 - 1) % BOXES + 1; end <= WIDE / 4; end += BOXES)
+            send_boxes(map, v, top, left, max(end - BOXES, 0), end);
+    }
+
+    /* For rows that lie where the copy engine cannot reach. The boxes give each store a row's 128 bytes. */
+    template <int WIDE>
+    __device__ __forceinline__ void store_boxes(const iso_view &to, patch<1, WIDE> &v, int top, int left,
+                                                int first, int end)
+    {
+        const int lane = threadIdx.x % 32;
 #pragma unroll
-                     for (int n = first; n < end; n++)
-                         store_f32(map, top, left + n * F32_BOX_COLS, &boxes[n - first]);
-                 });
+        for (int n = first; n < end; n++) {
+            __syncwarp();
+            write_floats(v, n, n + 1);
+            __syncwarp();
+            const int col = left + n * F32_BOX_COLS + lane, rows = col < to.cols ? to.rows - top : 0;
+            float *column = iso_row(&to, top) + col;
+#pragma unroll 8
+            for (int row = 0; row < WARP_ROWS; row++)
+                if (const float value = ((float *)boxes[0].piece(row, lane / 4))[lane % 4]; row < rows)
+                    column[(size_t)row * to.cols] = value;
         }
     }
 
@@ -207,7 +262,9 @@ template <int BOXES> struct outbox {
             if (first || !requested)
                 fetch_floats(map, top, left + first * F32_BOX_COLS, end - first);
             wait_for_fetch();
-            add_floats(v, first, end);
+#pragma unroll
+            for (int n = first; n < end; n++)
+                boxes[n - first].add_floats(v, n);
         }
     }
 
@@ -233,23 +290,6 @@ template <int BOXES> struct outbox {
         if (pack.x8)
             rotate_rows(v, pack.cols - left);
         send_row_pack(map, pack, v, top, left, pack.x8);
-    }
-
-  private:
-    /* Visits two pairs of values, 16 columns apart, with their two slots. Neighbouring rows would meet in the
-     * same banks, so odd rows get the slots `crossed`. */
-    template <int WIDE, typename Visit>
-    __device__ __forceinline__ void for_each_slot(patch<1, WIDE> &v, int first, int end, Visit visit)
-    {
-        const int row = threadIdx.x % 32 / 4, lane = quad_lane();
-#pragma unroll
-        for (int n = 4 * first; n < 4 * end; n++) {
-            const int j = n / 4 * 4 + n / 2 % 2, h = n % 2, piece = j % 4 * 2 + row % 2 * 4 + lane / 2;
-            const auto slot = [&](int piece) -> float2 & {
-                return ((float2 *)boxes[j / 4 - first].piece(row + 8 * h, piece))[lane % 2];
-            };
-            visit(&v[0][j][2 * h], &v[0][j + 2][2 * h], slot(piece), slot(piece ^ 4), row % 2);
-        }
     }
 };
 

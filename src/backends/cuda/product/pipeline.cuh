@@ -23,7 +23,7 @@ enum {
 };
 
 /* Barriers of the threads that multiply. */
-enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS, SPARE_BARRIER };
+enum { FIRST_TURN = 1, SECOND_TURN, ALL_PRODUCT_THREADS, FIRST_WARPGROUP };
 
 __device__ inline void wait_at(int barrier)
 {
@@ -35,12 +35,18 @@ __device__ inline void arrive_at(int barrier)
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(+PRODUCT_THREADS) : "memory");
 }
 
+__device__ inline void sync_warpgroup(int group)
+{
+    asm volatile("bar.sync %0, 128;" ::"r"(FIRST_WARPGROUP + group) : "memory");
+}
+
 struct product_job {
-    CUtensorMap a, b;
+    CUtensorMap a, b, twin_a, twin_b;
     CUtensorMap tail[3];
     iso_call call;
     int most_slices;
-    int stagger; /* cycles between the starts of the first block and the last */
+    int twin_steps; /* 0 if there is no twin */
+    int stagger;    /* cycles between the starts of the first block and the last */
 };
 
 template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pipeline {
@@ -112,10 +118,16 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
     /* Runs `make(work)` for each of the block's tiles, in the threads that multiply. */
     template <typename Make> __device__ __forceinline__ void run(Make make)
     {
+        run(make, [](const work &) {});
+    }
+
+    /* The loader calls `load_more(work)` after each tile's operands, and `make` takes those steps. */
+    template <typename Make, typename Load> __device__ __forceinline__ void run(Make make, Load load_more)
+    {
         if (threadIdx.x >= PRODUCT_THREADS) {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
             if (warp == PRODUCT_WARPS && elected())
-                load_all();
+                load_all(load_more);
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
             if (warp >= 4)
@@ -137,6 +149,13 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         return b_left(w, b_part(wave));
     }
 
+    /* Of this warp's rows. */
+    __device__ int wave_top(const work &w, int wave) const
+    {
+        return w.top + a_part(wave) * BOX + warp % 4 * WARP_ROWS;
+    }
+
+    /* The same where all waves have the same rows. */
     __device__ int warp_top(const work &w) const
     {
         return w.top + warp * WARP_ROWS;
@@ -149,12 +168,13 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ place place_of(const work &w, int wave) const
     {
-        return place_in_warp(w.top + a_part(wave) * BOX + warp % 4 * WARP_ROWS, wave_left(w, wave),
-                             w.wanted ? rows : 0, GATED ? 2 * cols : cols);
+        return place_in_warp(wave_top(w, wave), wave_left(w, wave), w.wanted ? rows : 0,
+                             GATED ? 2 * cols : cols);
     }
 
     /* Continues the tile's chains over the next `steps` stages. A few blocks before the end, when the last
-     * tile's results have long left, it calls `prepare` to start loading what the end will need. */
+     * tile's results have long left, it calls `prepare` to start loading what the end will need. dW
+     * keeps its last two stages, until it calls `release`. */
     template <typename Prepare>
     __device__ __forceinline__ void multiply(const work &w, sums &sum, int steps, Prepare prepare)
     {
@@ -164,7 +184,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         for (const int prepare_at = min(steps, PREPARE_STEPS - steps % 2); steps > 0; steps -= 2) {
             if (steps == prepare_at)
                 prepare();
-            multiply_block(sum, part, DW || steps > 1, both);
+            multiply_block<false>(sum, part, DW || steps > 1, both, DW && steps == 2, nullptr);
         }
     }
 
@@ -182,6 +202,44 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 #pragma unroll
         for (int wave = 0; wave < WAVES; wave++)
             scales[wave].apply(sum[wave]);
+    }
+
+    /* A twin is one block deep, so its result can be made in the registers of a block's exact sums. */
+    __device__ __forceinline__ void add_twin(const work &w, sums &sum)
+    {
+        if (!job.twin_steps)
+            return;
+        weight_scales<WIDE> scales[WAVES];
+#pragma unroll
+        for (int wave = 0; wave < WAVES; wave++)
+            scales[wave].load(job.call.in[ISO_TWIN_WEIGHT], wave_left(w, wave));
+        patch<1, WIDE> part;
+        multiply_block<true>(sum, part, job.twin_steps > 1, WAVES == 2 && has_wave(w, 1), false, scales);
+    }
+
+    __device__ stage &stage_of(uint32_t step) const
+    {
+        return stages[step % STAGES];
+    }
+
+    /* The loader's start of step `turn`. Returns the barrier on which that many bytes are to arrive. */
+    __device__ mbarrier &claim_stage(uint32_t bytes) const
+    {
+        shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
+        shared.full[turn % STAGES].arrive_expecting(bytes);
+        return shared.full[turn % STAGES];
+    }
+
+    __device__ void wait_until_full(uint32_t step) const
+    {
+        shared.full[step % STAGES].wait(step / STAGES & 1);
+    }
+
+    /* Gives back the stages of a step and the next, which this warp has used for more than products. */
+    __device__ void release(uint32_t step) const
+    {
+        __syncwarp();
+        give_back(step, true), give_back(step + 1, true);
     }
 
   private:
@@ -211,15 +269,18 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         return shared.scales[(DW ? step / 2 : step) % SLOTS];
     }
 
-    __device__ __forceinline__ void load_all()
+    template <typename Load> __device__ __forceinline__ void load_all(Load load_more)
     {
         /* Blocks that keep in step all want memory at the same time, and leave it idle in between. */
         if (plan.count() * plan.pair > STAGGERED_ROUNDS * gridDim.x)
             for (const uint32_t start = clock();
                  (uint32_t)clock() - start < job.stagger * (blockIdx.x & ~1) / gridDim.x;)
                 ;
-        for (unsigned n = in_pairs(plan, blockIdx.x); n < plan.count(); n += in_pairs(plan, gridDim.x))
-            load_tile(work_of(plan, n, rows));
+        for (unsigned n = in_pairs(plan, blockIdx.x); n < plan.count(); n += in_pairs(plan, gridDim.x)) {
+            const work w = work_of(plan, n, rows);
+            load_tile(w);
+            load_more(w);
+        }
         /* The other block of a pair arrives at this one's barriers until it has finished too. */
         for (int i = 0; i < STAGES; i++, turn++)
             shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
@@ -227,9 +288,18 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 
     __device__ __forceinline__ void load_tile(const work &w)
     {
-        const iso_view &a = job.call.in[0], &b = job.call.in[1];
         const int first = DW ? 2 * shared.found.first[w.slice] : 0;
         const int end = DW ? 2 * shared.found.first[w.slice + 1] : depth_steps();
+        load_steps(w, job.a, job.b, job.call.in[0], first, end);
+        if (!DW && job.twin_steps)
+            load_steps(w, job.twin_a, job.twin_b, job.call.in[ISO_TWIN_ROWS], 0, job.twin_steps);
+    }
+
+    __device__ __forceinline__ void load_steps(const work &w, const CUtensorMap &a_map,
+                                               const CUtensorMap &b_map, const iso_view &a, int first,
+                                               int end)
+    {
+        const iso_view &b = job.call.in[1]; /* for dW's scales */
         const int waves = STACKED || (WAVES == 2 && has_wave(w, 1)) ? 2 : 1;
         const int b_scale_bytes = DW ? min(waves * WAVE_COLS, padded_cols(b) - w.left) * sizeof(float) : 0;
         const float *a_scales = (DW ? column_scales(a, first / 2) : row_scales(a, 0)) + w.top;
@@ -237,18 +307,16 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
 #pragma unroll 1
         for (int step = first; step < end; step++, turn++) {
             stage &to = stages[turn % STAGES];
-            mbarrier &full = shared.full[turn % STAGES];
             const int k = step * BOX, scale_bytes = step & 1 ? 0 : ISO_BLOCK * sizeof(float) + b_scale_bytes;
-            shared.empty[turn % STAGES].wait(~(turn / STAGES) & 1);
-            full.arrive_expecting((2 + waves * WAVE_BOXES) * BOX_BYTES + scale_bytes);
-            load_pack(to.a, job.a, A_DOWN ? k : w.top, A_DOWN ? w.top : k, full);
+            mbarrier &full = claim_stage((2 + waves * WAVE_BOXES) * BOX_BYTES + scale_bytes);
+            load_pack(to.a, a_map, A_DOWN ? k : w.top, A_DOWN ? w.top : k, full);
 #pragma unroll
             for (int wave = 0; wave < WAVES; wave++) {
                 const int row = B_DOWN ? k : b_left(w, wave), col = B_DOWN ? b_left(w, wave) : k;
                 if (wave < waves && plan.pair == 1)
-                    load_pack(&to.b[wave * WAVE_BOXES], job.b, row, col, full);
+                    load_pack(&to.b[wave * WAVE_BOXES], b_map, row, col, full);
                 else if (wave < waves && (step + wave + blockIdx.x) % 2)
-                    load_pack_for_pair(&to.b[wave * WAVE_BOXES], job.b, row, col, full);
+                    load_pack_for_pair(&to.b[wave * WAVE_BOXES], b_map, row, col, full);
             }
             if (scale_bytes) {
                 load_bytes(scales_of(turn), a_scales, ISO_BLOCK * sizeof(float), full);
@@ -260,11 +328,6 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         }
     }
 
-    __device__ void wait_until_full(uint32_t step) const
-    {
-        shared.full[step % STAGES].wait(step / STAGES & 1);
-    }
-
     /* One lane tells each block that filled the stage. */
     __device__ void give_back(uint32_t step, bool now) const
     {
@@ -272,9 +335,22 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
                           now && threadIdx.x % 32 < plan.pair);
     }
 
-    /* A block has two steps if it is `whole`, and else one. */
+    static __device__ __forceinline__ void join_twin(patch<1, WIDE> &sum, patch<1, WIDE> &part,
+                                                     const float (&a_scales)[2],
+                                                     const weight_scales<WIDE> &scales)
+    {
+        for_each_pair(part, [&](float &x, float &y, int down, int) {
+            x = fmaf(x, a_scales[down / 8], 0), y = fmaf(y, a_scales[down / 8], 0);
+        });
+        scales.apply(part);
+        add(sum, part);
+    }
+
+    /* A block has two steps if it is `whole`, and else one. Their stages go back unless it `keeps` them. */
+    template <bool TWIN>
     __device__ __forceinline__ void multiply_block(sums &sum, patch<1, WIDE> &part, bool whole,
-                                                   bool both_waves)
+                                                   bool both_waves, bool keeps,
+                                                   const weight_scales<WIDE> *twin_scales)
     {
         const int group = warp / 4;
         const stage &first = stages[turn % STAGES], &second = stages[(turn + 1) % STAGES];
@@ -295,7 +371,7 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
         for (int wave = 0; wave < WAVES; wave++) {
             if (wave && !both_waves)
                 break;
-            const bool last = wave || !both_waves;
+            const bool last = (wave || !both_waves) && !keeps;
             const int a = a_part(wave), b = b_part(wave) * WAVE_BOXES;
             if (!wave || STACKED)
                 a_scales[0] = scales[a * BOX + at.row], a_scales[1] = scales[a * BOX + at.row + 8];
@@ -314,8 +390,10 @@ template <iso_op_kind KIND_, int WAVES_, int WAVE_COLS_, int STAGES_> struct pip
             wait_for_products<0>();
             pin(part[0]);
             give_back(turn + whole, last);
+            if constexpr (TWIN)
+                join_twin(sum[wave], part, a_scales, twin_scales[wave]);
 #pragma unroll
-            for (int j = 0; j < WIDE; j++) {
+            for (int j = 0; !TWIN && j < WIDE; j++) {
                 if (!STACKED &&
                     j == (WIDE - EARLY_SCALES) / 4) /* the join has freed registers for the rest */
                     read_b_scales(EARLY_SCALES, WIDE);
@@ -345,14 +423,27 @@ template <typename Pipeline> product_job job_for(launcher &on, const iso_call &c
     };
     product_job job = {operand(call.in[0], Pipeline::A_DOWN, ISO_BLOCK),
                        operand(call.in[1], Pipeline::B_DOWN, Pipeline::WAVE_COLS)};
+    if (iso_has_twin(&call)) {
+        job.twin_a = operand(call.in[ISO_TWIN_ROWS], Pipeline::A_DOWN, ISO_BLOCK);
+        job.twin_b = operand(call.in[ISO_TWIN_WEIGHT], Pipeline::B_DOWN, Pipeline::WAVE_COLS);
+        job.twin_steps = pack_stride(call.in[ISO_TWIN_ROWS]) / BOX;
+    }
     job.call = call;
     job.most_slices = most_slices;
     return job;
 }
 
+/* Plans of few rows have their own ways to join ops, so they are offered those apart. */
+inline bool has_many_rows(const iso_call &call)
+{
+    return call.in[0].rows > (getenv("ISOBIT_CUDA_PAIRS") ? 1 : FEW_ROWS);
+}
+
 inline bool fits_pipeline(const device &gpu, const iso_call &call, iso_op_kind kind)
 {
-    return gpu.products == path::wgmma && call.kind == kind && iso_is_packed(call.in[0].type);
+    const bool twin_fits =
+        !iso_has_twin(&call) || (call.in[ISO_TWIN_ROWS].cols <= ISO_BLOCK && has_many_rows(call));
+    return gpu.products == path::wgmma && call.kind == kind && iso_is_packed(call.in[0].type) && twin_fits;
 }
 
 /* With ISOBIT_CUDA_PAIRS, tests get the tilings and the many rounds of large products from small ones. */

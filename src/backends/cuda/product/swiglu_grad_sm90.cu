@@ -9,16 +9,16 @@ namespace
 
 extern __shared__ __align__(1024) char shared[];
 
-enum { BOXES = 2, LAST_WARP = PRODUCT_WARPS - 1 };
+enum { BOXES = 2 };
 
 /* The maps of a job's tail. */
 enum { ROWS, COLUMNS, GATE_AND_UP };
 
-/* About as long as a tile takes. */
-enum { STAGGER = 24000 };
+/* In cycles, most of what a tile takes. */
+enum { STAGGER = 48000 };
 
-/* One block of results becomes two of gradients, which is all that the registers hold. */
-using narrow = pipeline<ISO_OP_DX_SWIGLU_GRAD, 1, ISO_BLOCK, 4>;
+using gated = pipeline<ISO_OP_DX_SWIGLU_GRAD, 2, ISO_BLOCK, 4>;
+using gated_memory = product_memory<gated, BOXES>;
 
 /* Of two neighbouring columns. */
 struct alignas(16) column_pair {
@@ -26,29 +26,54 @@ struct alignas(16) column_pair {
     uint32_t noise[2];
 };
 
-/* Once a warp has read its rows of gate and up, their place serves the column packs. */
-union warp_memory {
-    warp_box gate_and_up[2][2];
-    struct {
-        float column_sizes[2 * ISO_BLOCK];
-        column_pair columns[ISO_BLOCK]; /* only the last warp's */
-    };
+/* After a tile's operands, each wave has two more steps, which bring its block of gate and of up in place of
+ * B. Once a warp has read its rows of the gate, their place serves the column packs. */
+struct packed_block {
+    warp_box boxes[2][PRODUCT_WARPS];
+
+    __device__ float *column_sizes(int warp)
+    {
+        return (float *)&boxes[0][warp];
+    }
+
+    __device__ column_pair *columns()
+    {
+        return (column_pair *)&boxes[1][0];
+    }
 };
 
-struct block_memory {
-    warp_memory of_warp[PRODUCT_WARPS];
-    product_memory<narrow, BOXES> product;
-};
+__device__ packed_block &block_of(const gated &p, uint32_t step)
+{
+    return *(packed_block *)p.stage_of(step).b;
+}
+
+__device__ __forceinline__ void load_gate_and_up(gated &p, const work &w)
+{
+    const int half = p.job.call.in[2].cols / 2, steps = p.has_wave(w, 1) ? 4 : 2;
+    const auto col = [&](int step) { return step % 2 * half + p.wave_left(w, step / 2); };
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, p.turn++)
+        load_pack(&block_of(p, p.turn), p.job.tail[GATE_AND_UP], w.top, col(step),
+                  p.claim_stage(sizeof(packed_block)));
+}
+
+/* One block of results becomes two of gradients, which is all that the registers hold. So the second wave's
+ * results wait where those four steps have no A. */
+__device__ float4 &waiting_place(const gated &p, int j)
+{
+    return ((float4 *)p.stages[j / 4].a)[j % 4 * PRODUCT_THREADS + threadIdx.x];
+}
 
 /* `d` is the gradients of gate and up. On entry, the first holds that of their SwiGLU. */
-__device__ __forceinline__ void slopes(block_patch (&d)[2], warp_memory &mine, const float (&scales)[2][2])
+__device__ __forceinline__ void slopes(block_patch (&d)[2], const gated &p, const float (&scales)[2][2])
 {
 #pragma unroll
     for (int first = 0; first < ISO_BLOCK / 8; first += 2) {
         uint32_t pairs[2][4];
 #pragma unroll
         for (int part = 0; part < 2; part++)
-            load_matrices<false>(pairs[part], mine.gate_and_up[part][first / 8].matrix_row(first % 8 / 2));
+            load_matrices<false>(
+                pairs[part], block_of(p, p.turn + part).boxes[first / 8][p.warp].matrix_row(first % 8 / 2));
 #pragma unroll
         for (int n = 0; n < 8; n++) {
             const auto value = [&](int part) {
@@ -66,17 +91,17 @@ __device__ __forceinline__ void slopes(block_patch (&d)[2], warp_memory &mine, c
 
 /* Thread n gets the scale of column n of the tile's 256. */
 template <bool X8>
-__device__ __forceinline__ float column_scale(const block_patch (&d)[2], warp_memory *of_warp, int warp)
+__device__ __forceinline__ float column_scale(const block_patch (&d)[2], packed_block &spare, int warp)
 {
 #pragma unroll
     for (int part = 0; part < 2; part++)
-        sum_warp_columns<2, X8>(of_warp[warp].column_sizes + part * ISO_BLOCK, X8 ? 0 : ISO_COLUMN_FLOOR,
+        sum_warp_columns<2, X8>(spare.column_sizes(warp) + part * ISO_BLOCK, X8 ? 0 : ISO_COLUMN_FLOOR,
                                 [&](int h, int i, float chain) {
                                     const float x = d[part][0][i / 2][2 * h + i % 2];
                                     return X8 ? iso_max_abs(x, chain) : fmaf(x, x, chain);
                                 });
     wait_at(ALL_PRODUCT_THREADS);
-    const float size = join_warps<X8>([&](int n) { return of_warp[n].column_sizes[threadIdx.x]; });
+    const float size = join_warps<X8>([&](int n) { return spare.column_sizes(n)[threadIdx.x]; });
     return X8 ? iso_byte_scale(size) : norm_scale(size);
 }
 
@@ -100,7 +125,7 @@ __device__ __forceinline__ integer_box dithered(const block_patch &v, int first,
 /* All threads that multiply call this. */
 template <bool X8>
 __device__ __forceinline__ void send_packs(const product_job &job, block_patch (&d)[2], const work &w,
-                                           int warp, uint32_t key, warp_memory *of_warp, outbox<BOXES> &out)
+                                           int warp, uint32_t key, packed_block &spare, outbox<BOXES> &out)
 {
     const iso_view &rows = job.call.out[ISO_ROWS], &columns = job.call.out[ISO_COLUMNS];
     const int half = rows.cols / 2, top = w.top + warp * WARP_ROWS,
@@ -109,8 +134,8 @@ __device__ __forceinline__ void send_packs(const product_job &job, block_patch (
     row_scale_pair of_rows[2];
     if (!X8)
         of_rows[0] = {d[0]}, of_rows[1] = {d[1]};
-    const float scale = column_scale<X8>(d, of_warp, warp);
-    column_pair *pairs = of_warp[LAST_WARP].columns;
+    const float scale = column_scale<X8>(d, spare, warp);
+    column_pair *pairs = spare.columns();
     pairs[threadIdx.x / 2].inverse[threadIdx.x % 2] = reciprocal(scale);
     pairs[threadIdx.x / 2].noise[threadIdx.x % 2] = iso_column_noise(key, col);
     wait_at(ALL_PRODUCT_THREADS);
@@ -147,71 +172,88 @@ __device__ __forceinline__ void send_packs(const product_job &job, block_patch (
 #pragma unroll
     for (int part = 0; part < 2; part++)
         of_rows[part].store(rows, top, w.left + part * half);
-    /* The last warp's next rows of gate and up will replace `pairs`. */
-    if (warp == LAST_WARP)
-        wait_at(SPARE_BARRIER);
-    else
-        arrive_at(SPARE_BARRIER);
+}
+
+/* Takes the two steps of the block `w`, whose dX is d[0]. */
+template <bool X8>
+__device__ __forceinline__ void finish_block(const gated &p, outbox<BOXES> &out, const work &w,
+                                             block_patch (&d)[2], const float (&scales)[2][2], uint32_t key)
+{
+    const iso_call &call = p.job.call;
+    const int half = call.in[2].cols / 2;
+    const place at = p.place_of(w, 0);
+    slopes(d, p, scales);
+    __syncwarp();
+#pragma unroll
+    for (int part = 0; part < 2; part++) {
+        clear_outside(d[part], at);
+        if (call.out[0].type)
+            store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
+    }
+    if (call.out[ISO_ROWS].type)
+        send_packs<X8>(p.job, d, w, p.warp, key, block_of(p, p.turn), out);
 }
 
 template <bool X8> ISO_PRODUCT_KERNEL void dx_swiglu_grad(const __grid_constant__ product_job job)
 {
-    auto &memory = *(block_memory *)shared;
+    auto &memory = *(gated_memory *)shared;
     const iso_call &call = job.call;
     const iso_view &gate_and_up = call.in[2], &rows = call.out[ISO_ROWS];
-    const int half = gate_and_up.cols / 2;
-    narrow p(job, memory.product.stages, memory.product.state);
-    outbox<BOXES> out = memory.product.outbox_of(p);
-    warp_memory &mine = memory.of_warp[p.warp % PRODUCT_WARPS];
-    p.run([&](const work &w) {
-        const place at = p.place_of(w, 0);
-        float scales[2][2];
-#pragma unroll
-        for (int n = 0; n < 4; n++)
-            scales[n / 2][n % 2] =
-                row_scales(gate_and_up, (n / 2 * half + w.left) / ISO_BLOCK)[at.row + n % 2 * 8];
+    gated p(job, memory.stages, memory.state);
+    outbox<BOXES> out = memory.outbox_of(p);
+    const auto make = [&](work w) {
         const uint32_t tile_key = rows.type ? rows.axis->tiles[w.top / ISO_BLOCK].key : 0;
-        block_patch d[2];
-        p.multiply(w, *(narrow::sums *)d, [&] {
-            if (w.wanted)
-                out.fetch(sizeof mine.gate_and_up, [&] {
-                    for (int part = 0; part < 2; part++)
-                        load_pack(mine.gate_and_up[part], job.tail[GATE_AND_UP], p.warp_top(w),
-                                  part * half + w.left, out.fetched);
-                });
-        });
-        if (!w.wanted)
-            return;
-        /* Memory is idle during the arithmetic that follows. */
-        if (const work next = p.queue.peek(1); next.wanted && elected())
-            for (int part = 0; part < 2; part++)
-                prefetch_pack(job.tail[GATE_AND_UP], p.warp_top(next), part * half + next.left);
-        out.wait_for_fetch();
-        slopes(d, mine, scales);
-        __syncwarp();
+        float scales[2][2];
+        const auto load_scales = [&](int left) {
 #pragma unroll
-        for (int part = 0; part < 2; part++) {
-            clear_outside(d[part], at);
-            if (call.out[0].type)
-                store<true>(d[part], {at.row, at.col + part * half, at.rows, 2 * half}, call.out[0].data);
+            for (int n = 0; n < 4; n++)
+                scales[n / 2][n % 2] =
+                    row_scales(gate_and_up, (n / 2 * gate_and_up.cols / 2 + left) /
+                                                ISO_BLOCK)[p.place_of(w, 0).row + n % 2 * 8];
+        };
+        load_scales(w.left);
+        block_patch d[2];
+        p.multiply(w, d, [] {});
+        p.add_twin(w, d);
+        bool waits = p.has_wave(w, 1);
+        if (waits) {
+            wait_at(ALL_PRODUCT_THREADS);
+#pragma unroll
+            for (int j = 0; j < gated::WIDE; j++)
+                waiting_place(p, j) = {d[1][0][j][0], d[1][0][j][1], d[1][0][j][2], d[1][0][j][3]};
         }
-        if (rows.type)
-            send_packs<X8>(job, d, w, p.warp, iso_site_key(tile_key, call.attrs.dither), memory.of_warp, out);
-    });
+#pragma unroll 1
+        for (bool more = true; more; more = waits, waits = false, w.left += ISO_BLOCK, p.turn += 2) {
+            p.wait_until_full(p.turn), p.wait_until_full(p.turn + 1);
+            const float block_scales[2][2] = {{scales[0][0], scales[0][1]}, {scales[1][0], scales[1][1]}};
+            if (waits)
+                load_scales(w.left + ISO_BLOCK);
+            if (w.wanted)
+                finish_block<X8>(p, out, w, d, block_scales, iso_site_key(tile_key, call.attrs.dither));
+#pragma unroll
+            for (int j = 0; j < gated::WIDE; j++) {
+                const float4 next = waits ? waiting_place(p, j) : float4{};
+                memcpy(d[0][0][j], &next, sizeof next);
+            }
+            publish_shared();
+            p.release(p.turn);
+        }
+    };
+    p.run(make, [&](const work &w) { load_gate_and_up(p, w); });
     wait_for_stores();
 }
 
 void launch(launcher &on, const iso_call &call)
 {
-    product_job job = job_for<narrow>(on, call);
+    product_job job = job_for<gated>(on, call);
     if (call.out[ISO_ROWS].type) {
         job.tail[ROWS] = pack_map(on, call.out[ISO_ROWS], WARP_ROWS);
         job.tail[COLUMNS] = pack_map(on, call.out[ISO_COLUMNS], WARP_ROWS);
     }
-    job.tail[GATE_AND_UP] = pack_map(on, call.in[2], WARP_ROWS, 2);
+    job.tail[GATE_AND_UP] = pack_map(on, call.in[2], ISO_BLOCK, 2);
     job.stagger = STAGGER;
     launch_product(on, call.out[ISO_ROWS].x8 ? dx_swiglu_grad<true> : dx_swiglu_grad<false>,
-                   sizeof(block_memory), job);
+                   sizeof(gated_memory), job);
 }
 
 /* A gradient has both of its packs, dithered, or neither. */

@@ -26,6 +26,7 @@ ISO_PRODUCT_KERNEL void product_swiglu(const __grid_constant__ product_job job)
     p.run([&](const work &w) {
         gated::sums sum;
         p.multiply(w, sum, [] {});
+        p.add_twin(w, sum);
         if (!p.warp_has_rows(w))
             return;
         const int top = p.warp_top(w);

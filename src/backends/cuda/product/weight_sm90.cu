@@ -29,16 +29,17 @@ ISO_PRODUCT_KERNEL void weight_product(const __grid_constant__ product_job job)
             if (adds)
                 out.fetch_floats(job.tail[ADDEND], top, w.left, p.plan.width / F32_BOX_COLS);
         });
+#pragma unroll
+        for (int wave = 0; wave < Pipeline::WAVES; wave++)
+            if (Pipeline::KIND == ISO_OP_PRODUCT && call.in[2].type && p.has_wave(w, wave))
+                add_bias(sum[wave], p.place_of(w, wave), call.in[2]);
+        p.add_twin(w, sum);
         if (!p.warp_has_rows(w))
             return;
 #pragma unroll
         for (int wave = 0; wave < Pipeline::WAVES; wave++)
-            if (p.has_wave(w, wave)) {
-                if (Pipeline::KIND == ISO_OP_PRODUCT && call.in[2].type)
-                    add_bias(sum[wave], p.place_of(w, wave), call.in[2]);
-                if (adds)
-                    out.add_matrix(job.tail[ADDEND], sum[wave], top, p.wave_left(w, wave), wave == 0);
-            }
+            if (adds && p.has_wave(w, wave))
+                out.add_matrix(job.tail[ADDEND], sum[wave], top, p.wave_left(w, wave), wave == 0);
 #pragma unroll
         for (int wave = 0; wave < Pipeline::WAVES; wave++) {
             if (p.has_wave(w, wave) && call.out[0].type)

@@ -1,5 +1,7 @@
 /* Log-probabilities: a block of threads for each row, and a quad for each block of logits. If that would
  * leave much of the device idle, a wide kernel takes the blocks first. */
+#include "backends/cuda/sampling/log_prob.cuh"
+
 #include "backends/cuda/sampling/survey.cuh"
 
 namespace iso::sampling
@@ -8,14 +10,6 @@ namespace
 {
 
 enum { THREADS = 256, WARPS = THREADS / 32 };
-
-__device__ iso_softmax block_softmax(const span<> &logits)
-{
-    const float top = ceilf(largest_of(logits) * ISO_LOG2_E);
-    return {top, span<>::sum(0, [&](int i, float chain) {
-                return chain + iso_exp2(fmaf(logits.v[i], ISO_LOG2_E, -top));
-            })};
-}
 
 __global__ void __launch_bounds__(WIDE_WARPS *WARP) sum_blocks(const __grid_constant__ iso_call call)
 {
@@ -67,19 +61,14 @@ __global__ void __launch_bounds__(THREADS, 4) log_prob(const __grid_constant__ i
     if (threadIdx.x == 0) {
         const int id = ((const int32_t *)call.in[1].data)[row];
         ((iso_softmax *)call.out[1].data)[row] = softmax;
-        *iso_row(&call.out[0], row) = id < 0 ? 0 : iso_log_prob_value(iso_row(&logits, row)[id], softmax);
+        float *result = iso_row(&call.out[0], row);
+        *result = id < 0 ? 0 : iso_log_prob_value(logits.data ? iso_row(&logits, row)[id] : *result, softmax);
     }
 }
 
 size_t shared_bytes(const iso_call &call)
 {
     return sizeof(iso_softmax) * (padded_cols(call.in[0]) / ISO_BLOCK);
-}
-
-bool accepts(const device &gpu, const iso_call &call)
-{
-    return call.kind == ISO_OP_LOG_PROB && shared_bytes(call) + WARPS * sizeof(float) <= gpu.shared_bytes &&
-           call.in[0].cols <= MOST_QUAD_TERMS * ISO_BLOCK;
 }
 
 bool spreads(const device &gpu, const iso_call &call)
@@ -99,7 +88,19 @@ void launch(launcher &on, const iso_call &call)
     on.launch(log_prob, call.in[0].rows, THREADS, shared_bytes(call), call, spreads(on.gpu, call));
 }
 
-const registration entry = kernel{GENERAL, accepts, launch, sum_bytes};
+const registration entry = kernel{GENERAL, takes_log_probs, launch, sum_bytes};
 
 } // namespace
+
+bool takes_log_probs(const device &gpu, const iso_call &call)
+{
+    return call.kind == ISO_OP_LOG_PROB && shared_bytes(call) + WARPS * sizeof(float) <= gpu.shared_bytes &&
+           call.in[0].cols <= MOST_QUAD_TERMS * ISO_BLOCK;
+}
+
+void join_softmaxes(launcher &on, const iso_call &call)
+{
+    on.launch(log_prob, call.in[0].rows, THREADS, shared_bytes(call), call, true);
+}
+
 } // namespace iso::sampling
