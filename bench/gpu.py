@@ -44,9 +44,10 @@ def run_all(parts: set[str], options: argparse.Namespace, report: Report) -> lis
     shapes = HERE / "shapes"
     small, large = (HERE / "tiny",) * 2 if options.tiny else (shapes / "135m", shapes / "1b")
     preparations: dict[str, Iterator[Timing]] = {}
-    if "training" in parts:
-        preparations["training the small shape"] = gpu_training.prepare(small, 16, options)
-        preparations["training the large shape"] = gpu_training.prepare(large, 4, options)
+    for step in options.training if "training" in parts else []:
+        shape, _, batch = step.partition(":")
+        model = gpu_shapes.model_of(shape, options)
+        preparations[f"training {step}"] = gpu_training.prepare(model, batch, options)
     if "inference" in parts:
         preparations["inference"] = gpu_inference.prepare(large, options)
     if "streams" in parts:
@@ -95,6 +96,14 @@ def main() -> None:
         help="folders of bench/shapes; +lora adds an adapter",
     )
     parser.add_argument("--works", nargs="+", choices=gpu_shapes.WORKS, default=list(gpu_shapes.WORKS))
+    parser.add_argument(
+        "--training",
+        nargs="+",
+        default=gpu_training.STEP_SHAPES,
+        metavar="SHAPE:BATCH",
+        help="the steps to time, such as qwen3:4x2048 or 1b+lora:4x2048",
+    )
+    parser.add_argument("--training-maths", nargs="+", choices=gpu_training.MATHS, default=gpu_training.MATHS)
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time isobit alone")
     parser.add_argument(
         "--timeout", type=float, default=240, help="seconds that a check or a compilation may take"

@@ -15,6 +15,7 @@ from worker import Worker
 HERE = Path(__file__).resolve().parent
 WARM_UP, STEPS = 2, 5
 MATHS = ("x16", "x8")
+STEP_SHAPES = ["135m:16x2048", "1b:4x2048"]
 
 
 def used_gib(options: argparse.Namespace) -> float:
@@ -28,7 +29,8 @@ def used_gib(options: argparse.Namespace) -> float:
 def row(work: dict[str, object], name: str, seconds: list[float], gib: float) -> str:
     step = statistics.median(seconds[WARM_UP:])
     tokens = int(str(work["batch_size"])) * int(str(work["seq_len"]))
-    title = f"train {Path(str(work['model'])).name}, {work['batch_size']} x {work['seq_len']}"
+    adapter = " with LoRA" if work["lora_rank"] else ""
+    title = f"train {Path(str(work['model'])).name}{adapter}, {work['batch_size']} x {work['seq_len']}"
     return f"| {title} | {name} | {tokens / step:,.0f} tokens/s | {1000 * step:.1f} ms | {gib:.1f} GiB |"
 
 
@@ -49,14 +51,17 @@ def time_peer(work: dict[str, object], name: str, peer: Worker) -> list[str]:
     return [row(work, name, [step["seconds"] for step in steps], steps[-1]["peak_gpu_gib"])]
 
 
-def prepare(model: Path, batch_size: int, options: argparse.Namespace) -> Iterator[Callable[[], list[str]]]:
-    """Compiles the peer. Each function that it yields wants the GPU to itself, and returns rows."""
-    work = {"model": model, "init": True, "batch_size": batch_size, "seq_len": options.seq_len}
-    work["device"] = options.device
-    for math in MATHS:
-        yield partial(
-            time_isobit, work | {"math": math}, random_ids(model, batch_size, options.seq_len), options
-        )
+def prepare(
+    model: dict[str, object], batch: str, options: argparse.Namespace
+) -> Iterator[Callable[[], list[str]]]:
+    """Compiles the peer for a batch such as "4x2048". Each function that it yields wants the GPU to itself,
+    and returns rows."""
+    batch_size, seq_len = map(int, batch.split("x"))
+    seq_len = min(seq_len, options.seq_len) if options.tiny else seq_len
+    work = model | {"init": True, "batch_size": batch_size, "seq_len": seq_len}
+    ids = random_ids(Path(str(model["model"])), batch_size, seq_len)
+    for math in options.training_maths:
+        yield partial(time_isobit, work | {"math": math}, ids, options)
     if options.peers:
         # Weights in bf16 lose small updates, which isobit's do not, but they are PyTorch's fastest setting.
         flags = probe.flags(work | {"bf16_weights": True, "threads": 4})

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
 import transformers
 
 
@@ -58,8 +59,14 @@ def train(options: argparse.Namespace) -> Iterator[dict[str, float]]:
             model = factory.from_config(transformers.AutoConfig.from_pretrained(options.model), **settings)
         else:
             model = factory.from_pretrained(options.model, **settings)
+        if rank := options.lora_rank:
+            import peft
+
+            adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+            model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
     model.train()
-    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     forward = torch.compile(model, dynamic=False) if options.compile else model
     if options.ddp:
         forward, optimizer = distribute(forward, model, options)
@@ -71,7 +78,7 @@ def train(options: argparse.Namespace) -> Iterator[dict[str, float]]:
         with torch.autocast(options.device, torch.bfloat16, enabled=options.bf16):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         step = {"loss": loss.item()}  # which waits for a GPU
@@ -85,6 +92,7 @@ def main() -> None:
     parser.add_argument("--init", action="store_true", help="start from random weights")
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--seq-len", type=int, required=True)
+    parser.add_argument("--lora-rank", type=int, help="train a new adapter on all projections, with PEFT")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -99,6 +107,8 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
+    # Trainers that share a GPU then hold no activations while they compile.
+    torch._functorch.config.force_non_lazy_backward_lowering = options.device == "cuda"
     transformers.logging.disable_progress_bar()
     if options.ddp:
         rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
