@@ -169,6 +169,7 @@ def main() -> None:
 
     print("| network | isobit, ms | PyTorch, ms | ratio | its setting |\n|---|---|---|---|---|")
     for name in options.rows:
+        torch.compiler.reset()  # it stops compiling after eight models
         network = NETWORKS[name]
         words, values = chance.integers(WORDS, size=network.batch), chance.normal(size=network.batch)
         x = words if network.takes_words else values.astype(np.float32)
