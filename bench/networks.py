@@ -147,6 +147,8 @@ def with_torch(network: Network, x: Any, labels: Any, options: argparse.Namespac
 
 
 def seconds_each(work: Callable[[], object]) -> float:
+    time.sleep(0.05)  # the last contender's threads spin for a while
+    work()
     started, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < 0.1:
         work()

@@ -103,7 +103,7 @@ typedef enum {
     ISO_OP_ADAMW,          /*    gradient, norm and factor, iso_adamw -> weight, m, [v], in place */
     ISO_OP_ADD_SHARDS,     /*    [other ranks' rows], own row, iso_shard_sum -> total, in place */
     ISO_OP_EXPRESSION,     /* T  up to five operands, each whole or one row or column -> its values */
-    ISO_OP_REMAP,          /*    x, table, [choices] -> y, [choices] */
+    ISO_OP_REMAP,          /* T  x, table, [choices] -> y, [choices]; a tail only if it copies */
     ISO_OP_REDUCE,         /*    x -> the sum or the largest of each row */
     ISO_OP_MATMUL,         /*    two stacks of matrices -> the stack of their products */
     ISO_OP_CONVOLVE,       /*    images, filters, [bias] -> images */

@@ -110,9 +110,9 @@ __global__ void reduce(const __grid_constant__ iso_call call)
         *iso_row(&call.out[0], row) = value + 0;
 }
 
-bool is_bare_expression(const device &, const iso_call &call)
+template <iso_op_kind KIND> bool is_bare(const device &, const iso_call &call)
 {
-    return call.kind == ISO_OP_EXPRESSION && !has_tail(call);
+    return call.kind == KIND && !has_tail(call);
 }
 
 void launch_expression(launcher &on, const iso_call &call)
@@ -136,8 +136,8 @@ void launch_reduce(launcher &on, const iso_call &call)
 }
 
 const registration kernels[] = {
-    kernel{GENERAL, is_bare_expression, launch_expression},
-    kernel{GENERAL, is_kind<ISO_OP_REMAP>, launch_remap},
+    kernel{GENERAL, is_bare<ISO_OP_EXPRESSION>, launch_expression},
+    kernel{GENERAL, is_bare<ISO_OP_REMAP>, launch_remap},
     kernel{GENERAL, is_kind<ISO_OP_REDUCE>, launch_reduce},
 };
 

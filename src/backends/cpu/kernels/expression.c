@@ -156,7 +156,7 @@ static void expression_area(const iso_call *call, const iso_cpu *cpu, area at, i
 static bool is_flat(const iso_call *call)
 {
     const iso_view *y = &call->out[0];
-    bool flat = !call->in[ISO_ADDEND].type && !call->out[ISO_ROWS].type && !call->out[ISO_COLUMNS].type;
+    bool flat = !iso_has_tail(call);
     for (const iso_view *x = call->in; y->cols < ISO_LANES && x < call->in + ISO_MAX_OPERANDS; x++)
         flat &= x->rows * x->cols <= 1 || (x->rows == y->rows && x->cols == y->cols);
     return flat;

@@ -133,8 +133,36 @@ static void turn_tile(const void *context, int task, const iso_worker *worker)
             v_store_some(y + j * rows + i, v_load(&tiles[1][j][i]), height - i);
 }
 
+/* A unit's last vector may spill into the next, which comes later. */
+static void move_area(const iso_call *call, const iso_cpu *cpu, area at, iso_tile_values *tiles)
+{
+    (void)cpu;
+    const int run = call->attrs.run, units = call->in[1].rows;
+    for (int i = 0; i < at.rows; i++) {
+        const int first = (at.row + i) * iso_result(call)->cols + at.col;
+        int example = first / run / units, unit = first / run % units;
+        for (int col = 0, into = first % run, count; col < at.cols; col += count, into = 0) {
+            const int source = ((const int32_t *)call->in[1].data)[unit];
+            const float *from = (const float *)call->in[0].data +
+                                (example * call->attrs.units + ISO_MAX(source, 0)) * run + into;
+            count = ISO_MIN(run - into, at.cols - col);
+            for (int j = 0; j < count; j += ISO_LANES)
+                v_store(&tiles[0][i][col + j],
+                        source < 0 ? v_zero() : v_add(v_load_some(from + j, count - j), v_zero()));
+            if (++unit == units)
+                unit = 0, example++;
+        }
+    }
+    iso_finish(call, at, tiles[0]);
+}
+
 void iso_remap_examples(const iso_call *call, const iso_cpu *cpu)
 {
+    if (iso_has_tail(call)) {
+        iso_for_areas(call, cpu, iso_live(iso_result(call)), iso_result(call)->cols,
+                      (area_kernel){move_area, .looks_up = true});
+        return;
+    }
     const int units = iso_remapped_units(call), rows = call->attrs.turned[0], cols = call->attrs.turned[1];
     if (ISO_MIN(rows, cols) >= ISO_LANES / 2) {
         const int tiles = ISO_CEIL_DIV(rows, ISO_BLOCK) * ISO_CEIL_DIV(cols, ISO_BLOCK);

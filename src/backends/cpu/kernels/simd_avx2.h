@@ -103,14 +103,17 @@ V_INLINE void v_store(void *p, vec a)
     _mm256_storeu_ps((float *)p + 8, a.high);
 }
 
+/* Masked stores are slow on AMD's cores. */
 V_INLINE void v_store_some(void *p, vec a, int count)
 {
     if (count >= ISO_LANES) {
         v_store(p, a);
-    } else {
-        _mm256_maskstore_ps(p, first_lanes(count), a.low);
-        _mm256_maskstore_ps((float *)p + 8, first_lanes(count - 8), a.high);
+        return;
     }
+    if (count >= 8)
+        _mm256_storeu_ps(p, a.low);
+    if (count > 0 && count != 8)
+        _mm256_maskstore_ps((float *)p + (count & 8), first_lanes(count & 7), count > 8 ? a.high : a.low);
 }
 
 V_INLINE int store_chosen_four(float *p, __m128 a, int chosen)
