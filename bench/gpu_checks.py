@@ -126,7 +126,8 @@ def weights(model: Path, options: argparse.Namespace, **recipe: int | str) -> st
             data, out = Path(folder, "data.jsonl"), Path(folder, "run")
             data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
             settings = {"model": model, "init": True, "data": data, "out": out, "lr": 1e-3, **recipe}
-            flags = probe.flags(settings | {"device": device, "threads": THREADS})
+            isa = recipe.get("isa", "auto") if device == "cpu" else "auto"
+            flags = probe.flags(settings | {"device": device, "isa": isa, "threads": THREADS})
             run([options.build / "isobit", "train", *flags], options)
             (saved,) = out.glob("*model.safetensors")
             return hashlib.sha256(saved.read_bytes()).hexdigest()

@@ -218,6 +218,11 @@ ISO_INLINE bool iso_has_twin(const iso_call *call)
     return type == ISO_WEIGHT_ROWS || type == ISO_WEIGHT_COLUMNS;
 }
 
+ISO_INLINE bool iso_has_tail(const iso_call *call)
+{
+    return call->in[ISO_ADDEND].type || call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type;
+}
+
 /* Whichever of a tail's outputs is present. They have one shape and one axis. */
 ISO_INLINE const iso_view *iso_result(const iso_call *call)
 {

@@ -135,7 +135,7 @@ __global__ void head_sums(const __grid_constant__ iso_call call)
 
 template <iso_op_kind KIND> bool has_no_tail(const device &, const iso_call &call)
 {
-    return call.kind == KIND && !has_tail(call);
+    return call.kind == KIND && !iso_has_tail(&call);
 }
 
 template <void (*KERNEL)(iso_call)> void launch_heads(launcher &on, const iso_call &call)

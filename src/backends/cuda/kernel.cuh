@@ -93,9 +93,4 @@ template <iso_op_kind KIND> bool is_kind(const device &, const iso_call &call)
     return call.kind == KIND;
 }
 
-ISO_INLINE bool has_tail(const iso_call &call)
-{
-    return call.in[ISO_ADDEND].type || call.out[ISO_ROWS].type || call.out[ISO_COLUMNS].type;
-}
-
 } // namespace iso

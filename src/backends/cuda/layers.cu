@@ -112,7 +112,7 @@ __global__ void reduce(const __grid_constant__ iso_call call)
 
 template <iso_op_kind KIND> bool is_bare(const device &, const iso_call &call)
 {
-    return call.kind == KIND && !has_tail(call);
+    return call.kind == KIND && !iso_has_tail(&call);
 }
 
 void launch_expression(launcher &on, const iso_call &call)

@@ -12,24 +12,24 @@ bool iso_helper_await(iso_helper *h, iso_order *order)
 {
     const iso_helper_shape s = order->shape;
     const double work = (double)s.rows * s.cols * s.blocks * ISO_BLOCK + (double)order->in_bytes;
-    const double patience = h->settings.patience * (order->verb == ISO_LINK_OPEN ? OPENING_PATIENCE : 1);
-    const iso_link_result result = iso_link_wait(h->link, patience + work / SLOWEST_RATE, order);
-    if (result == ISO_LINK_HUNG) {
+    const double patience = h->settings.patience * (order->verb == ISO_COURIER_OPEN ? OPENING_PATIENCE : 1);
+    const iso_courier_result result = iso_courier_wait(h->courier, patience + work / SLOWEST_RATE, order);
+    if (result == ISO_COURIER_HUNG) {
         h->hung = true;
         h->report.trouble = "it stopped answering";
-    } else if (iso_link_device(h->link)) {
-        h->device = *iso_link_device(h->link);
+    } else if (iso_courier_device(h->courier)) {
+        h->device = *iso_courier_device(h->courier);
     }
-    if (result == ISO_LINK_FAILED && ++h->errors == MOST_ERRORS)
+    if (result == ISO_COURIER_FAILED && ++h->errors == MOST_ERRORS)
         h->report.trouble = "it kept failing";
-    return result == ISO_LINK_DONE;
+    return result == ISO_COURIER_DONE;
 }
 
 bool iso_helper_order(iso_helper *h, iso_order *order)
 {
-    if (h->hung || (h->report.trouble && order->verb != ISO_LINK_DROP))
+    if (h->hung || (h->report.trouble && order->verb != ISO_COURIER_DROP))
         return false;
-    iso_link_send(h->link, *order);
+    iso_courier_send(h->courier, *order);
     return iso_helper_await(h, order);
 }
 
@@ -37,7 +37,7 @@ bool iso_helper_reserve(iso_helper *h, size_t in_bytes, size_t out_bytes)
 {
     if (in_bytes <= h->in_bytes && out_bytes <= h->out_bytes)
         return !h->report.trouble;
-    iso_order order = {ISO_LINK_RESERVE, .in_bytes = ISO_MAX(in_bytes, h->in_bytes),
+    iso_order order = {ISO_COURIER_RESERVE, .in_bytes = ISO_MAX(in_bytes, h->in_bytes),
                        .out_bytes = ISO_MAX(ISO_MAX(out_bytes, h->out_bytes), sizeof(float))};
     const bool reserved = iso_helper_order(h, &order);
     h->in_bytes = reserved ? order.in_bytes : 0;
@@ -52,9 +52,9 @@ iso_status iso_helper_open(const iso_helper_settings *settings, const char *host
     if (!h)
         return iso_no_memory();
     *h = (iso_helper){*settings, host, kernels, cpu, .device.name = "unnamed"};
-    iso_status status = iso_link_open(settings->open, settings->index, &h->link);
-    if (!status && !iso_helper_order(h, &(iso_order){ISO_LINK_OPEN}) && !h->hung)
-        status = iso_fail(ISO_DEVICE, "%s", iso_link_reason(h->link));
+    iso_status status = iso_courier_open(settings->open, settings->index, &h->courier);
+    if (!status && !iso_helper_order(h, &(iso_order){ISO_COURIER_OPEN}) && !h->hung)
+        status = iso_fail(ISO_DEVICE, "%s", iso_courier_reason(h->courier));
     if (!status && !iso_helper_passes_trial(h) && !h->hung)
         h->report.trouble = "it failed the start-up test";
     if (status)
@@ -69,8 +69,8 @@ void iso_helper_close(iso_helper *helper)
         return;
     while (helper->held.count)
         iso_helper_withdraw(helper, helper->held.items->share.weight);
-    if (helper->link)
-        iso_link_close(helper->link, helper->settings.patience);
+    if (helper->courier)
+        iso_courier_close(helper->courier, helper->settings.patience);
     free(helper->held.items);
     free(helper->spots.items);
     free(helper);

@@ -65,7 +65,7 @@ bool iso_hold_share(iso_helper *h, const iso_offer *offer, double fraction, iso_
         return false;
     const tiling t = {h, &offer->weight, &held->share, shape_of(&offer->weight, &held->share, 0)};
     iso_pool_run(h->cpu->pool, t.shape.cols / ISO_HELPER_TILE, held->bytes, tile_weight, &t);
-    iso_order order = {ISO_LINK_STORE, .in_bytes = held->bytes};
+    iso_order order = {ISO_COURIER_STORE, .in_bytes = held->bytes};
     const bool stored = iso_helper_order(h, &order);
     held->copy = order.weight;
     return stored;
@@ -73,7 +73,7 @@ bool iso_hold_share(iso_helper *h, const iso_offer *offer, double fraction, iso_
 
 void iso_drop_share(iso_helper *h, const iso_held *held)
 {
-    iso_helper_order(h, &(iso_order){ISO_LINK_DROP, held->copy});
+    iso_helper_order(h, &(iso_order){ISO_COURIER_DROP, held->copy});
 }
 
 static void tile_rows(const void *context, int task, const iso_worker *worker)
@@ -98,7 +98,7 @@ void iso_run_shared(iso_helper *h, const iso_call *call, const iso_held *held)
     iso_share share = held->share;
     iso_cpu cpu = *h->cpu;
     const tiling t = {h, &call->in[0], &share, shape_of(&call->in[1], &share, iso_live(&call->in[0]))};
-    iso_order order = {ISO_LINK_MULTIPLY, held->copy, t.shape};
+    iso_order order = {ISO_COURIER_MULTIPLY, held->copy, t.shape};
     const uint32_t turn = (uint32_t)h->report.products;
     cpu.share = &share;
     const bool sent = !iso_reserve(&h->spots, iso_spot_values(&share, t.shape.rows)) &&
@@ -106,7 +106,7 @@ void iso_run_shared(iso_helper *h, const iso_call *call, const iso_held *held)
     if (sent) {
         iso_pool_run(cpu.pool, t.shape.blocks * (t.shape.rows / ISO_HELPER_TILE),
                      iso_helper_in_bytes(t.shape), tile_rows, &t);
-        iso_link_send(h->link, order);
+        iso_courier_send(h->courier, order);
         share.spots = h->spots.items;
         h->kernels->spot_check(call, &cpu, turn);
     }

@@ -2,8 +2,8 @@
 #ifndef ISO_HELPER_STATE_H
 #define ISO_HELPER_STATE_H
 
+#include "backends/cpu/helper/courier.h"
 #include "backends/cpu/helper/helper.h"
-#include "backends/cpu/helper/link.h"
 
 /* The device's copy of the rows of a weight that `share` gives it. */
 typedef struct {
@@ -17,7 +17,7 @@ struct iso_helper {
     const char *host;
     const iso_kernel_table *kernels;
     const iso_cpu *cpu;
-    iso_link *link;
+    iso_courier *courier;
     iso_helper_device device; /* as it last was between orders */
     size_t in_bytes, out_bytes;
     ISO_ARRAY(iso_held) held;

@@ -63,16 +63,16 @@ static bool passes_in(iso_helper *h, bool x8)
     if (!iso_helper_reserve(h, iso_helper_in_bytes(s), iso_helper_out_bytes(s)))
         return false;
     write_operand(h, s, 1);
-    iso_order store = {ISO_LINK_STORE, .in_bytes = sizeof(iso_word) * iso_helper_word_count(s, SIDE)};
+    iso_order store = {ISO_COURIER_STORE, .in_bytes = sizeof(iso_word) * iso_helper_word_count(s, SIDE)};
     if (!iso_helper_order(h, &store))
         return false;
     write_operand(h, s, 0);
     float *scales = (float *)h->device.in + iso_helper_word_count(s, SIDE);
     for (int i = 0; i < BLOCKS * SIDE; i++)
         scales[i] = scale_at(i % SIDE, i / SIDE);
-    const bool passed =
-        iso_helper_order(h, &(iso_order){ISO_LINK_MULTIPLY, store.weight, s}) && is_right(h->device.out, x8);
-    iso_helper_order(h, &(iso_order){ISO_LINK_DROP, store.weight});
+    const bool passed = iso_helper_order(h, &(iso_order){ISO_COURIER_MULTIPLY, store.weight, s}) &&
+                        is_right(h->device.out, x8);
+    iso_helper_order(h, &(iso_order){ISO_COURIER_DROP, store.weight});
     return passed;
 }
 

@@ -50,11 +50,6 @@ void iso_for_areas(const iso_call *call, const iso_cpu *cpu, int rows, int cols,
 __attribute__((const, noinline)) fetch_list *iso_wanted_list(void);
 #define iso_wanted (*iso_wanted_list())
 
-V_INLINE bool iso_has_tail(const iso_call *call)
-{
-    return call->in[ISO_ADDEND].type || call->out[ISO_ROWS].type || call->out[ISO_COLUMNS].type;
-}
-
 /* The tail. Spoils the tile. */
 void iso_finish(const iso_call *call, area at, iso_tile_values tile);
 

@@ -160,7 +160,8 @@ const registration rope_kernel{{
 const registration pack_heads_kernel{{
     GENERAL,
     [](const device &, const iso_call &call) {
-        return (call.kind == ISO_OP_PACK_HEADS || call.kind == ISO_OP_ROPE_PACK_HEADS) && !has_tail(call);
+        return (call.kind == ISO_OP_PACK_HEADS || call.kind == ISO_OP_ROPE_PACK_HEADS) &&
+               !iso_has_tail(&call);
     },
     [](launcher &on, const iso_call &call) {
         const int size = call.attrs.heads.head_size;

@@ -68,7 +68,7 @@ template <typename Cores, int SIZE> bool suits(const device &gpu, const iso_call
 {
     const int size = call.attrs.heads.head_size;
     return gpu.products >= Cores::PATH && size % Cores::SIZE_STEP == 0 &&
-           ISO_ROUND_UP(size, ISO_RUN) == SIZE && shared_bytes <= gpu.shared_bytes && !has_tail(call);
+           ISO_ROUND_UP(size, ISO_RUN) == SIZE && shared_bytes <= gpu.shared_bytes && !iso_has_tail(&call);
 }
 
 template <typename Cores, typename Shape> struct forward_kernel {

@@ -306,7 +306,9 @@ int blocks_for(const launcher &on, const iso_call &call, int heads)
 
 const registration forward{{
     GENERAL,
-    [](const device &, const iso_call &call) { return call.kind == ISO_OP_ATTENTION && !has_tail(call); },
+    [](const device &, const iso_call &call) {
+        return call.kind == ISO_OP_ATTENTION && !iso_has_tail(&call);
+    },
     [](launcher &on, const iso_call &call) {
         on.launch(attend, blocks_for(on, call, call.attrs.heads.heads), GROUP, 0, call);
     },
@@ -315,7 +317,7 @@ const registration forward{{
 const registration backward{{
     GENERAL,
     [](const device &, const iso_call &call) {
-        return call.kind == ISO_OP_ATTENTION_GRAD && !has_tail(call);
+        return call.kind == ISO_OP_ATTENTION_GRAD && !iso_has_tail(&call);
     },
     [](launcher &on, const iso_call &call) {
         on.launch(query_gradient, blocks_for(on, call, call.attrs.heads.heads), GROUP, 0, call);

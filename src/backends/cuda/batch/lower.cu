@@ -22,7 +22,7 @@ bool is_product(const iso_call &call)
 
 bool fits_heads(const iso_call &call)
 {
-    return call.attrs.heads.head_size <= decode::LARGEST_HEAD && !call.attrs.inverse && !has_tail(call);
+    return call.attrs.heads.head_size <= decode::LARGEST_HEAD && !call.attrs.inverse && !iso_has_tail(&call);
 }
 
 /* None of these writes a weight or an integer. */

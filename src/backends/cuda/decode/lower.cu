@@ -35,7 +35,7 @@ int attention_calls(const iso_call *call, int count)
 {
     if (count > 1 && call->kind == ISO_OP_HEAD_NORM) {
         const bool feeds = call[1].kind == ISO_OP_ROPE_PACK_HEADS &&
-                           call[1].in[0].data == call->out[0].data && !has_tail(*call) &&
+                           call[1].in[0].data == call->out[0].data && !iso_has_tail(call) &&
                            call->needed_for[0] == 1 && call->needed_for[1] == 0;
         return feeds && attention_calls(call + 1, count - 1) ? 4 : 0;
     }

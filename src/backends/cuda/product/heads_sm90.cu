@@ -170,13 +170,13 @@ bool accepts(const device &gpu, const iso_call &call)
 {
     const int size = call.attrs.heads.head_size;
     return gpu.products == path::wgmma && call.kind == ISO_OP_PRODUCT_HEADS && (size == 64 || size == 128) &&
-           call.out[0].rows >= ISO_BLOCK && !call.attrs.inverse && !has_tail(call);
+           call.out[0].rows >= ISO_BLOCK && !call.attrs.inverse && !iso_has_tail(&call);
 }
 
 template <iso_op_kind KIND> bool accepts_normed(const device &gpu, const iso_call &call)
 {
     return fits_pipeline(gpu, call, KIND) && call.attrs.heads.head_size == ISO_BLOCK && has_many_rows(call) &&
-           !call.attrs.inverse && !has_tail(call);
+           !call.attrs.inverse && !iso_has_tail(&call);
 }
 
 const registration kernels[] = {
