@@ -50,15 +50,16 @@ format: configure venv
 sanitize: venv
 	@scripts/packages.sh build test
 	@cmake -B build/sanitize -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=address,undefined \
-	    -DISOBIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	    -DISOBIT_CUDA=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 \
+	    -DISOBIT_LEFT_OUT='avxvnni;avx512$(if $(shell grep -sm1 avx512_vnni /proc/cpuinfo),,;vnni)'
 	cmake --build build/sanitize -j $(JOBS) --target all tests
 	ISOBIT_TEST_THIN=1 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error
-	ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
+	ISOBIT_TEST_THIN=1 ISOBIT=build/sanitize/isobit $(PYTHON) -m pytest -p no:cacheprovider -m 'not slow' $(PYTEST_FLAGS)
 
 races: venv
 	@scripts/packages.sh build test
 	@cmake -B build/races -G Ninja --log-level=WARNING -DISOBIT_SANITIZE=thread -DISOBIT_CUDA=OFF -DISOBIT_MPI=OFF \
-	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 -DISOBIT_LEFT_OUT='avxvnni;avx512;vnni'
 	cmake --build build/races -j $(JOBS) --target command test_engine test_helper test_ops
 	TSAN_OPTIONS=halt_on_error=1 PYTHON=$(PYTHON) tests/races.sh build/races
 

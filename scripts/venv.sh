@@ -11,5 +11,5 @@ fi
 "$scripts/packages.sh" python
 echo "Installing PyTorch and the other Python packages into $venv"
 "$venv/bin/python" -c 'import pip' 2>/dev/null || python3 -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$requirements"
+"$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check -r "$requirements"
 cp "$requirements" "$venv/installed.txt"

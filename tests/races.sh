@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs what uses threads, from a build with ThreadSanitizer: the pool, the helper's link and the server.
+# Runs what uses threads, from a build with ThreadSanitizer: the pool, the helper's courier and the server.
 # Usage: PYTHON=python races.sh FOLDER
 set -eu
 build=$1

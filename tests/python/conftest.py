@@ -1,5 +1,6 @@
 """Fixtures: the command, and small random models that transformers writes."""
 
+import collections
 import functools
 import json
 import os
@@ -115,3 +116,14 @@ def probe(isobit):
 def hear_ctrl_c():
     """A shell starts background jobs with SIGINT ignored, which the tests and their children inherit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under a sanitizer, each test runs with its first set of parameters and every third after it."""
+    seen, kept, dropped = collections.Counter(), [], []
+    for item in items if os.environ.get("ISOBIT_TEST_THIN") else ():
+        (dropped if seen[item.path, item.originalname] % 3 else kept).append(item)
+        seen[item.path, item.originalname] += 1
+    if dropped:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept

@@ -93,6 +93,7 @@ def test_training_does_not_depend_on_the_compiler(isobit, trained, compiler, lev
         pytest.skip(f"{compiler} is not installed")
     build = ROOT / "build" / f"{compiler}{level}"
     settings = [f"-DCMAKE_C_COMPILER={compiler}", f"-DCMAKE_C_FLAGS={level}", "-DCMAKE_BUILD_TYPE=None"]
+    settings += ["-DISOBIT_LEFT_OUT=avxvnni;avx512" + ("" if "avx512_vnni" in CPU_FLAGS else ";vnni")]
     subprocess.run(
         ["cmake", "-S", ROOT, "-B", build, "-G", "Ninja", "-DISOBIT_CUDA=OFF", *settings], check=True
     )

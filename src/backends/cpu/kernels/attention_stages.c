@@ -94,7 +94,7 @@ static void make_softmax_grad(const void *context, int task, const iso_worker *w
     workspace *w = open_task(call, task, worker);
     const int keys = call->attrs.heads.keys, row = iso_first_dots_row(&call->attrs.heads, w->run);
     const iso_dots_row at = iso_dots_row_at(&call->attrs.heads, row);
-    float deltas[ISO_RUN];
+    float deltas[ISO_RUN] = {0};
     read_cells(w, &call->in[4], at.query, at.head, w->run.count, w->own);
     for (int i = 0; i < w->run.count; i++)
         w->scales[i] = w->cell_scales[i], deltas[i] = iso_softmax_delta(call, at.query + i, at.head);
